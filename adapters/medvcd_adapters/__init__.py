@@ -1,0 +1,1 @@
+"""The built-in adapters and checkpoint loaders, registered as any plugin's are."""

@@ -1,0 +1,40 @@
+"""Med-VCD for any vision-language model: `medvcd_sdk.wrap(model)`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from medvcd_sdk.errors import MedVCDError as MedVCDError
+
+if TYPE_CHECKING:
+    from medvcd_sdk.engine.wrapped import Wrapped as Wrapped
+    from medvcd_sdk.engine.wrapped import wrap as wrap
+    from medvcd_sdk.images import read_image as read_image
+    from medvcd_sdk.methods.medvcd import MedVCD as MedVCD
+    from medvcd_sdk.plugin.adapter import Adapter as Adapter
+    from medvcd_sdk.plugin.hookspecs import hookimpl as hookimpl
+    from medvcd_sdk.plugin.method import Method as Method
+    from medvcd_sdk.vlm.answer import Answer as Answer
+    from medvcd_sdk.vlm.loading import load as load
+    from medvcd_sdk.vlm.model import VLM as VLM
+
+# Imported on first use, so that `medvcd --help` and `medvcd score` never pay for torch.
+_HOMES = {
+    "Adapter": "plugin.adapter",
+    "Answer": "vlm.answer",
+    "MedVCD": "methods.medvcd",
+    "Method": "plugin.method",
+    "VLM": "vlm.model",
+    "Wrapped": "engine.wrapped",
+    "hookimpl": "plugin.hookspecs",
+    "load": "vlm.loading",
+    "read_image": "images",
+    "wrap": "engine.wrapped",
+}
+__all__ = ["MedVCDError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,23 @@
+"""The `medvcd` command. Each command imports the library when it runs, to keep `--help` quick."""
+
+import sys
+
+import typer
+
+from medvcd_sdk.errors import MedVCDError
+
+# Typer's own tracebacks show local variables, which may hold patient data.
+app = typer.Typer(
+    help="Med-VCD for any vision-language model. Research software, not a medical device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except MedVCDError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,37 @@
+"""The errors that this package raises. None quotes a question, an answer or a DICOM tag."""
+
+
+class MedVCDError(Exception):
+    """The base of every error that this package raises."""
+
+
+class OptionError(MedVCDError, ValueError):
+    """An unknown option, or a value out of range."""
+
+
+class InputError(MedVCDError, ValueError):
+    """A prompt, image or data file that cannot be used."""
+
+
+class UnsupportedError(MedVCDError):
+    """The model, or this way of generating, cannot give the method what it needs."""
+
+
+class CheckpointError(MedVCDError):
+    """A checkpoint that cannot be found, or does not load whole."""
+
+
+class PluginError(MedVCDError):
+    """A plugin that is broken, or fails its conformance check."""
+
+
+class NumericalError(MedVCDError, ArithmeticError):
+    """The model produced NaN or overflowed."""
+
+
+class NoImageWarning(UserWarning):
+    """A row holds no image, so it is decoded plainly."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin was skipped."""

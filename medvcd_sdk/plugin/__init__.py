@@ -1,0 +1,1 @@
+"""The contracts for adapters, loaders and methods, and their discovery through pluggy."""

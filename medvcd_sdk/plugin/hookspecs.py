@@ -1,0 +1,30 @@
+"""The hooks that a plugin implements. A plugin is a module in the `medvcd` entry-point group."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from medvcd_sdk.plugin.adapter import Adapter
+    from medvcd_sdk.plugin.loader import Loader
+    from medvcd_sdk.plugin.method import Method
+
+PROJECT = "medvcd"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec
+def medvcd_register_adapters(register: Callable[[type["Adapter"]], None]) -> None:
+    """Call `register` with each Adapter class."""
+
+
+@hookspec
+def medvcd_register_loaders(register: Callable[[type["Loader"]], None]) -> None:
+    """Call `register` with each Loader class."""
+
+
+@hookspec
+def medvcd_register_methods(register: Callable[[type["Method"]], None]) -> None:
+    """Call `register` with each Method class."""

@@ -1,0 +1,113 @@
+"""The contract for turning a published checkpoint into a model and its prompts."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from PIL.Image import Image
+from torch import nn
+
+from medvcd_sdk.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A local folder or a Hub repository. Nothing is downloaded until a loader asks for it."""
+
+    source: str
+    revision: str | None = None
+
+    def folder(self, *patterns: str) -> Path:
+        """A local folder that holds those of the checkpoint's files that match `patterns`."""
+        if (local := Path(self.source).expanduser()).is_dir():
+            return local
+        try:
+            return Path(
+                snapshot_download(self.source, revision=self.revision, allow_patterns=[*patterns])
+            )
+        except (OSError, HFValidationError) as error:
+            raise CheckpointError(
+                f"{self.source!r} is neither a folder nor a Hub repository that can be reached "
+                f"({type(error).__name__}). Check the name; without a network, pass a folder."
+            ) from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A JSON file of the checkpoint, or {} if it has none of that name."""
+        path = self.folder(name) / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"{path} is not a JSON object ({error}). Copy it anew.") from None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A question about some images. A few-shot example also has its answer."""
+
+    images: Sequence[Image]
+    question: str
+    answer: str | None = None
+
+
+class Prompter(ABC):
+    """A model's prompt template and image preprocessing."""
+
+    tokenizer: Any
+    """A transformers tokenizer, which decodes the answers."""
+
+    markers: Sequence[str] = ()
+    """Strings with a meaning in the template, beyond the tokenizer's added tokens."""
+
+    stop_strings: Sequence[str] = ()
+    """Text that ends an answer, beyond the end tokens in the model's `generation_config`."""
+
+    @abstractmethod
+    def encode(self, conversations: Sequence[Sequence[Turn]]) -> Mapping[str, Any]:
+        """Left-padded arguments for `generate`, on the CPU, one row for each conversation.
+
+        The last turn of a conversation is the one to answer. The caller has already defused any
+        marker or special token in the text.
+        """
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    """For `from_pretrained`: always `dtype` and `device_map`, and any others of the caller's."""
+
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Image preprocessing settings. An unknown one is an OptionError."""
+
+    parts: dict[str, str] = field(default_factory=dict)
+    """Folders or Hub ids of the weights that the checkpoint lacks, such as a delta's base."""
+
+
+class Loader(ABC):
+    """Loads one checkpoint layout, runs no remote code, and accepts no missing or extra weight."""
+
+    name: ClassVar[str]
+    priority: ClassVar[int] = 0
+    """Of the loaders that match a checkpoint, the highest wins."""
+
+    parts: ClassVar[Sequence[str]] = ()
+    """The keys that `LoadOptions.parts` may have."""
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint has this layout, judged from its small files."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """The model, in eval mode and with its stop tokens set, and its prompter."""
