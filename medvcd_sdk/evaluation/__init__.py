@@ -1,0 +1,1 @@
+"""Experiments: datasets, runs, scores and reports. Importing this package never imports torch."""

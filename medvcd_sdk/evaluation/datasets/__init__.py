@@ -1,0 +1,1 @@
+"""Published benchmarks and users' own tables, read as items."""

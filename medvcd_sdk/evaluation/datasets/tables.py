@@ -1,0 +1,133 @@
+"""Rows from CSV, JSON, JSON Lines or parquet, however a spreadsheet or an editor saved them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from medvcd_sdk.errors import InputError
+
+MAX_TEXT_BYTES = 1 << 30
+_ROWS_ABOVE_HEADER = 50
+_GAP = re.compile(r"\s*")
+
+
+class Row(dict[str, Any]):
+    """Cells by column name, in snake case. `where` names the file and the line or row."""
+
+    def __init__(self, cells: Iterable[tuple[str, Any]], where: str) -> None:
+        super().__init__()
+        self.where = where
+        for name, value in cells:
+            if self.setdefault(_column(name), value) not in (value,):
+                raise InputError(f"{where}: two columns are named {_column(name)!r}. Rename one.")
+
+
+def read_table(path: str | Path, columns: Collection[str]) -> Iterator[Row]:
+    """The rows of a file. `columns` are names to expect: they mark a CSV file's header."""
+    path = Path(path)
+    if path.suffix.lower() == ".parquet":
+        return _parquet_rows(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".pkl"):
+        raise InputError(f"{path.name}: save it as CSV, JSON, JSON Lines or parquet.")
+    text = read_text(path)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return _json_rows(text, path.name)
+    return _csv_rows(text, path.name, columns)
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path.name} is over 1 GiB. Split it into several files.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None:
+        raise InputError(f"{path.name} is not text in a known encoding. Save it as UTF-8.")
+    return str(text)
+
+
+def _column(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield Row(row.items(), f"{path.name}, row {number}")
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path} as parquet: {error}") from None
+
+
+def _json_rows(text: str, name: str) -> Iterator[Row]:
+    values = list(_json_values(text, name))
+    if len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    for number, value in enumerate(values, 1):
+        if not isinstance(value, dict):
+            raise InputError(f"{name}, row {number}: expected an object with named fields.")
+        yield Row(value.items(), f"{name}, row {number}")
+
+
+def _json_values(text: str, name: str) -> Iterator[Any]:
+    """One document or many, since published `.json` files are often JSON Lines."""
+    decoder, position = json.JSONDecoder(), 0
+    while (gap := _GAP.match(text, position)) and gap.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+            ) from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{name}: nested too deeply, or a number is too long.") from None
+        yield value
+
+
+def _csv_rows(text: str, name: str, columns: Collection[str]) -> Iterator[Row]:
+    delimiter, above = _find_header(text, name, columns)
+    lines = islice(io.StringIO(text, newline=None), above, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        for cells in reader:
+            where = f"{name}, line {above + reader.line_num}"
+            cells = [cell.strip() for cell in cells]
+            if any(cells[len(header) :]):
+                raise InputError(
+                    f"{where}: {len(cells)} cells under {len(header)} columns. "
+                    f"Put quotes round any cell that holds {delimiter!r}."
+                )
+            if any(cells) and cells != header:
+                cells += [""] * (len(header) - len(cells))
+                yield Row((pair for pair in zip(header, cells, strict=False) if pair[0]), where)
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, line {above + reader.line_num}: {error}. Look for an unmatched quote."
+        ) from None
+
+
+def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and the number of lines above the one that names the most columns."""
+    most, found = 0, None
+    for above, line in enumerate(islice(io.StringIO(text, newline=None), _ROWS_ABOVE_HEADER)):
+        for delimiter in ",;\t|":
+            names = {_column(cell.strip().strip('"')) for cell in line.split(delimiter)}
+            if (count := len(names.intersection(columns))) > most:
+                most, found = count, (delimiter, above)
+    if found is None:
+        raise InputError(f"{name} has no header row. Name its columns: {', '.join(columns)}.")
+    return found

@@ -1,0 +1,98 @@
+"""What is asked (`Item`) and what is kept of each answer (`Record`)."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, Literal, Self
+
+from medvcd_sdk.errors import InputError
+
+# Adding an optional field keeps the number. Changing what a field means raises it, and the
+# readers then go on reading every earlier number.
+FORMAT = 1
+
+Kind = Literal["yes_no", "choice", "open", "report"]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One question. `gold` is the reference as published, and never reaches a prompt."""
+
+    id: str
+    dataset: str
+    image: str  # Items that share this key are split and resampled together.
+    question: str
+    gold: str
+    kind: Kind
+    options: tuple[str, ...] = ()  # Without their labels, which are A, B, C... in order.
+    category: str | None = None  # MedHEval: anatomy, measurement, symptom or technique.
+    sources: tuple[Path | bytes, ...] = field(default=(), repr=False)  # What the model is shown.
+    where: str = field(default="", compare=False)  # Its place in the data file, for messages.
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The short replies that answer a closed question; none for an open one."""
+        if self.kind == "yes_no":
+            return ("yes", "no")
+        return tuple(ascii_uppercase[: len(self.options)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One line of `answers*.jsonl`. It holds all that scoring needs.
+
+    A method's control is the record whose `family` is "plain" and whose model, dataset, seed,
+    condition, search and id are the same.
+    """
+
+    id: str
+    method: str  # The arm's label, different for each setting: "medvcd(alpha=0.5)".
+    family: str = ""  # The method's registered name: "medvcd".
+    model: str = ""
+    dataset: str = ""
+    seed: int = 0
+    condition: str = "clean"  # Or "noise(...)" or "attack(...)", with the settings.
+    search: str = "greedy"  # Or "beams=2" or "sample", then any other settings of `generate`.
+    image: str = ""
+    kind: Kind = "open"
+    question: str = ""
+    gold: str = ""
+    options: tuple[str, ...] = ()
+    category: str | None = None
+    reply: str = ""
+    choices: Mapping[str, float] | None = None  # A probability for each of `Item.choices`.
+    confidence: float | None = None
+    abstained: bool = False  # The confidence is under a tuned threshold. The reply is still kept.
+    stop_reason: str | None = None
+    new_tokens: int | None = None
+    seconds: float | None = None  # An equal share of its batch's time.
+    error: str | None = None  # Why there is no reply. The item still counts, as wrong.
+
+    @property
+    def key(self) -> tuple[str, str, str, int, str, str]:
+        """What makes this line unique in a run."""
+        return (self.model, self.dataset, self.method, self.seed, self.condition, self.id)
+
+    def to_line(self) -> str:
+        # ASCII, so that no character of a reply can be taken for the end of a line.
+        return json.dumps({"format": FORMAT, **vars(self)}, allow_nan=False) + "\n"
+
+    @classmethod
+    def from_json(cls, line: Mapping[str, Any]) -> Self:
+        """Fields that a later release added are ignored."""
+        check_format(line.get("format", FORMAT))
+        known = {name: line[name] for name in _RECORD_FIELDS if name in line}
+        return cls(**known | {"options": tuple(known.get("options", ()))})
+
+
+_RECORD_FIELDS = tuple(each.name for each in fields(Record))
+
+
+def check_format(number: object) -> None:
+    if number not in range(1, FORMAT + 1):
+        raise InputError(
+            f"This run has format {number!r}, and this release reads up to {FORMAT}. "
+            "Upgrade medvcd-sdk."
+        )
