@@ -1,0 +1,129 @@
+"""What a DICOM header says about showing a frame (PS3.3 C.7.6 and C.11)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydicom import Dataset
+from pydicom.pixels import apply_color_lut
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.images.dicom_pixels import PixelData, decode
+from medvcd_sdk.images.display import Array, Frame, Lut
+from medvcd_sdk.images.windows import Pair
+
+_GREY = ("MONOCHROME1", "MONOCHROME2")
+_DECODED_AS_RGB = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")
+_SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
+
+
+def dicom_frame(pixels: PixelData, frame: int | None) -> Frame:
+    header = pixels.header
+    photometric = header.get("PhotometricInterpretation")
+    if photometric not in (*_GREY, *_DECODED_AS_RGB, "PALETTE COLOR"):
+        raise InputError(
+            "The DICOM file's Photometric Interpretation is missing or unsupported. "
+            "Export it as monochrome, RGB, full-range YBR or palette colour."
+        )
+    stored, index = decode(pixels, frame)
+    aspect = _pixel_aspect(_group(header, index, "PixelMeasuresSequence"))
+    if photometric not in _GREY:
+        return Frame(_colours(header, stored), index, may_be_hounsfield=False, pixel_aspect=aspect)
+
+    rescale = _group(header, index, "PixelValueTransformationSequence")
+    voi = _group(header, index, "FrameVOILUTSequence")
+    return Frame(
+        _rescaled(stored, rescale),
+        index,
+        opacity=_not_padding(header, stored),
+        window=_window(voi),
+        window_function=str(voi.get("VOILUTFunction")).upper(),
+        voi_lut=_voi_lut(voi),
+        # Radiographs state one inversion in both ways.
+        inverted=photometric == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE",
+        may_be_hounsfield=rescale.get("RescaleType") == "HU"
+        or (header.get("Modality") or "CT") == "CT",
+        pixel_aspect=aspect,
+    )
+
+
+def _group(header: Dataset, index: int | None, keyword: str) -> Dataset:
+    """Where a frame's settings live: its own functional group, the shared one, or the header."""
+    own = header.get("PerFrameFunctionalGroupsSequence")
+    groups = [own[index or 0]] if own else []
+    groups += header.get("SharedFunctionalGroupsSequence") or []
+    return next((group.get(keyword)[0] for group in groups if group.get(keyword)), header)
+
+
+def _numbers(dataset: Dataset, keyword: str) -> list[float]:
+    """An element's values; none if it is absent or empty."""
+    value = dataset.get(keyword)
+    items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    try:
+        numbers = [float(item) for item in items if item not in (None, "")]
+    except ValueError:
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise InputError(f"The DICOM file's {keyword} is not a number. Export the file again.")
+    return numbers
+
+
+def _rescaled(stored: Array, rescale: Dataset) -> Array:
+    if tables := rescale.get("ModalityLUTSequence"):
+        return _lut(tables[0])(stored)
+    slope = next(iter(_numbers(rescale, "RescaleSlope")), 1) or 1
+    intercept = next(iter(_numbers(rescale, "RescaleIntercept")), 0)
+    if (slope, intercept) == (1, 0):
+        return stored
+    return stored.astype(np.float64) * slope + intercept
+
+
+def _window(voi: Dataset) -> Pair | None:
+    pairs = zip(_numbers(voi, "WindowCenter"), _numbers(voi, "WindowWidth"), strict=False)
+    return next((pair for pair in pairs if pair[1] > 0), None)
+
+
+def _lut(item: Dataset) -> Lut:
+    # pydicom's apply_voi wraps around on 8-bit tables, and its callers cannot pass a frame's own.
+    count, first, _ = item.LUTDescriptor
+    entries: Any = item.LUTData
+    if isinstance(entries, bytes):
+        word = ">u2" if item.original_encoding[1] is False else "<u2"
+        entries = np.frombuffer(entries, "u1" if len(entries) < 2 * (count or 2**16) else word)
+    return Lut(first, np.array(entries, np.float64, ndmin=1))
+
+
+def _voi_lut(voi: Dataset) -> Lut | None:
+    if not (tables := voi.get("VOILUTSequence")):
+        return None
+    first, entries = _lut(tables[0])
+    # The depth comes from the entries, since files declare 16 bits for 12, and 12 for 16.
+    white = 2 ** max(8, int(entries.max()).bit_length()) - 1
+    return Lut(first, entries / white)
+
+
+def _not_padding(header: Dataset, stored: Array) -> Array | None:
+    if not (ends := _numbers(header, "PixelPaddingValue")):
+        return None
+    # The cast mends a signed value that was written as unsigned.
+    ends += _numbers(header, "PixelPaddingRangeLimit")
+    padding = np.array(ends, np.int64).astype(stored.dtype)
+    outside: Array = (stored < padding.min()) | (stored > padding.max())
+    return outside
+
+
+def _pixel_aspect(measures: Dataset) -> float:
+    for keyword in _SPACINGS:
+        match _numbers(measures, keyword):
+            case [height, width] if height > 0 and width > 0:
+                return height / width
+    return 1.0
+
+
+def _colours(header: Dataset, stored: Array) -> Array:
+    if header.PhotometricInterpretation == "PALETTE COLOR":
+        table = apply_color_lut(np.arange(2**header.BitsStored), header)[:, :3]
+        # Some files keep 8-bit colours in 16-bit entries.
+        return (table >> 8 if table.max() > 255 else table).astype(np.uint8)[stored]
+    return (stored >> max(0, header.BitsStored - 8)).astype(np.uint8)

@@ -1,0 +1,55 @@
+"""A pydicom decoding plugin for the JPEG family, on imagecodecs.
+
+pydicom's own plugins read 12-bit JPEG only through a GPL package, and which of them runs depends
+on what else is installed. This one is added to private decoders, so pydicom stays as it was.
+"""
+
+import imagecodecs
+from pydicom import uid
+from pydicom.pixels import get_decoder
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner
+
+from medvcd_sdk.errors import InputError
+
+_SYNTAXES = {
+    *uid.JPEGTransferSyntaxes,
+    *uid.JPEGLSTransferSyntaxes,
+    *uid.JPEG2000TransferSyntaxes,
+}
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+def decoder_for(syntax: uid.UID) -> Decoder:
+    if is_available(syntax):
+        decoder = Decoder(syntax)
+        decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
+        return decoder
+    try:
+        return get_decoder(syntax)
+    except NotImplementedError:
+        name = syntax.name if syntax in uid.AllTransferSyntaxes else "a private or unknown format"
+        raise InputError(
+            f"There is no codec for this DICOM file's compression: {name}. "
+            "Export it uncompressed, or as JPEG, JPEG-LS, JPEG 2000 or RLE."
+        ) from None
+
+
+def is_available(syntax: str) -> bool:
+    return syntax in _SYNTAXES
+
+
+def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
+    if _END_OF_IMAGE not in src:
+        raise EOFError  # libjpeg would paint the missing part grey.
+    if runner.transfer_syntax in uid.JPEG2000TransferSyntaxes:
+        pixels = imagecodecs.jpeg2k_decode(src)
+    elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
+        pixels = imagecodecs.jpegls_decode(src)
+    else:
+        # Ask for no conversion: the DICOM header knows the colour space, and libjpeg guesses.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
+    if pixels.shape[:2] != (runner.rows, runner.columns):
+        raise ValueError("The header and the compressed frame differ in size.")
+    runner.set_option("planar_configuration", 0)
+    return bytes(pixels.astype(runner.pixel_dtype).tobytes())

@@ -1,0 +1,106 @@
+"""Find a DICOM file's pixel data and decode one frame of it, leaving the others on disk."""
+
+import io
+from typing import BinaryIO, NamedTuple, cast
+
+from pydicom import Dataset, uid
+from pydicom.datadict import keyword_for_tag
+from pydicom.encaps import parse_basic_offsets
+from pydicom.filereader import read_partial
+from pydicom.fileutil import read_undefined_length_value
+from pydicom.pixels import as_pixel_options
+from pydicom.pixels.utils import get_expected_length
+from pydicom.tag import BaseTag, SequenceDelimiterTag
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.images.dicom_codecs import decoder_for
+from medvcd_sdk.images.display import Array
+from medvcd_sdk.images.limits import DAMAGED, check_size, choose_frame
+
+_PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+
+
+class PixelData(NamedTuple):
+    header: Dataset
+    stream: BinaryIO  # at the first byte of the pixels
+    keyword: str
+    vr: str | None
+    length: int
+
+
+def pixels_in_file(stream: BinaryIO) -> PixelData:
+    found: list[tuple[str, str | None, int]] = []
+
+    def at_pixels(tag: BaseTag, vr: str | None, length: int) -> bool:
+        if tag.group == 0x7FE0 and (keyword := keyword_for_tag(tag)) in _PIXEL_KEYWORDS:
+            found.append((keyword, vr, length))
+        return bool(found)
+
+    header = read_partial(stream, stop_when=at_pixels, force=True)
+    if not found:
+        raise _no_pixels(header)
+    keyword, vr, length = found[-1]
+    if _syntax(header) == uid.DeflatedExplicitVRLittleEndian:
+        stream = cast(BinaryIO, header.buffer)
+    start = stream.tell() + (12 if vr else 8)  # Past the element's tag, VR and length.
+    stream.seek(start)
+    if length == _UNDEFINED_LENGTH:
+        # Skips the fragments, and raises if the file ends before they do.
+        read_undefined_length_value(stream, True, SequenceDelimiterTag, defer_size=0)
+    elif stream.seek(0, io.SEEK_END) < start + length:
+        raise InputError(DAMAGED)
+    stream.seek(start)
+    return PixelData(header, stream, keyword, vr, length)
+
+
+def pixels_in_dataset(dataset: Dataset) -> PixelData:
+    for keyword in _PIXEL_KEYWORDS:
+        if data := dataset.get(keyword):
+            return PixelData(dataset, io.BytesIO(data), keyword, dataset[keyword].VR, len(data))
+    raise _no_pixels(dataset)
+
+
+def decode(pixels: PixelData, frame: int | None) -> tuple[Array, int | None]:
+    """The frame's stored values, with YBR turned to RGB, and its index if there are several."""
+    header = pixels.header
+    check_size(header.Columns, header.Rows)
+    decoder = decoder_for(_syntax(header))
+    options = as_pixel_options(header, pixel_keyword=pixels.keyword, pixel_vr=pixels.vr)
+    count = options["number_of_frames"] = _frame_count(pixels, options["number_of_frames"])
+    index = choose_frame(frame, count)
+    values, _ = decoder.as_array(pixels.stream, index=index, **options)
+    return values, index if count > 1 else None
+
+
+def _frame_count(pixels: PixelData, declared: int) -> int:
+    """Counted from the data too: some files hold more frames than they declare."""
+    if _syntax(pixels.header).is_encapsulated:
+        start = pixels.stream.tell()
+        stored = len(parse_basic_offsets(pixels.stream))
+        pixels.stream.seek(start)
+        return max(declared, stored)
+    expected = get_expected_length(pixels.header)
+    if pixels.length < expected:
+        raise InputError(DAMAGED)
+    padding = expected % 2
+    return max(declared, declared * (pixels.length - padding) // expected)
+
+
+def _syntax(header: Dataset) -> uid.UID:
+    if syntax := getattr(header, "file_meta", {}).get("TransferSyntaxUID"):
+        return uid.UID(syntax)
+    is_big_endian = header.original_encoding[1] is False
+    return uid.ExplicitVRBigEndian if is_big_endian else uid.ExplicitVRLittleEndian
+
+
+def _no_pixels(header: Dataset) -> InputError:
+    if "Rows" in header:
+        return InputError(
+            "The DICOM file describes an image but has no pixel data: it is truncated, or only "
+            "its header was read or saved. Pass the whole file."
+        )
+    return InputError(
+        "The DICOM file has no pixel data: it is a report, plan, waveform or DICOMDIR, or is "
+        "truncated. Pass one of the study's image files."
+    )

@@ -1,0 +1,124 @@
+"""PNG, JPEG, TIFF and the other everyday formats to frames."""
+
+import io
+import threading
+from dataclasses import replace
+from typing import Any, BinaryIO, cast
+
+import imagecodecs
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.images.arrays import array_frame
+from medvcd_sdk.images.display import Array, Frame
+from medvcd_sdk.images.limits import DAMAGED, TOO_LARGE, check_size, choose_frame
+
+# Not all that Pillow opens: EPS, for one, would run Ghostscript on the file.
+FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
+
+_Tag = ExifTags.Base
+_lazy_images = threading.Lock()  # Threads that share an opened image share its file position.
+
+
+class _NoReadPastEnd:
+    """Catches truncation where some library has told Pillow, process-wide, to overlook it."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def read(self, size: int = -1) -> bytes:
+        if not (data := self._stream.read(size)) and size > 0:
+            raise InputError(DAMAGED)
+        return data
+
+
+def raster_frame(stream: BinaryIO, frame: int | None) -> Frame:
+    """Raises Pillow's `UnidentifiedImageError` for a file in none of `FORMATS`."""
+    if ImageFile.LOAD_TRUNCATED_IMAGES:
+        stream = cast(BinaryIO, _NoReadPastEnd(stream))
+    try:
+        with Image.open(stream, formats=FORMATS) as image:
+            return _chosen_frame(image, frame, stream)
+    except Image.DecompressionBombError:
+        raise InputError(TOO_LARGE) from None
+
+
+def pil_frame(image: Image.Image, frame: int | None) -> Frame:
+    if not isinstance(image, ImageFile.ImageFile):
+        return _chosen_frame(image, frame)
+    with _lazy_images:
+        position = image.tell()
+        if frame is None and position and _frame_count(image) > 1:
+            frame = position  # The caller chose it, with seek().
+        if image.tile and (image.fp is None or image.fp.closed):
+            raise InputError("The image's file was closed before it was read. Pass its path.")
+        if image.tile and image.format in FORMATS:
+            return raster_frame(cast(BinaryIO, image.fp), frame)
+        try:
+            return _chosen_frame(image, frame)
+        finally:
+            image.seek(position)
+
+
+def _frame_count(image: Image.Image) -> int:
+    # A camera's JPEG (MPO) appends previews and depth maps, which no viewer offers as frames.
+    return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+
+
+def _chosen_frame(image: Image.Image, frame: int | None, stream: BinaryIO | None = None) -> Frame:
+    check_size(*image.size)
+    count = _frame_count(image)
+    index = choose_frame(frame, count)
+    if count > 1:
+        image.seek(index)
+        check_size(*image.size)
+    if stream and _is_deep_colour(image):
+        pixels = _deep_colour_pixels(image, stream)
+    else:
+        pixels = _pixels(ImageOps.exif_transpose(image))
+    # Pillow undoes TIFF's white-is-zero for 8 bits or fewer only.
+    tags = getattr(image, "tag_v2", {})
+    inverted = tags.get(_Tag.PhotometricInterpretation) == 0 and pixels.itemsize > 1
+    return replace(array_frame(pixels, None), index=index if count > 1 else None, inverted=inverted)
+
+
+def _pixels(image: Image.Image) -> Array:
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(image)
+        if "transparency" in image.info:
+            return np.dstack([values, values != image.info["transparency"]])
+        return values
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB").apply(image)
+    mode = "RGBA" if image.has_transparency_data else "L" if image.mode == "L" else "RGB"
+    return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Whether Pillow would keep only the high byte, which leaves 12-bit data nearly black."""
+    if image.mode not in ("RGB", "RGBA"):
+        return False
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return 16 in image.tag_v2.get(_Tag.BitsPerSample, ())
+    return image.format == "PNG" and ";16" in str(cast(ImageFile.ImageFile, image).tile[0].args)
+
+
+def _deep_colour_pixels(image: Image.Image, stream: BinaryIO) -> Array:
+    orientation = image.getexif().get(_Tag.Orientation, 1)
+    stream.seek(0)
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        pixels = imagecodecs.tiff_decode(stream.read(), index=image.tell())
+        if image.tag_v2.get(_Tag.PlanarConfiguration) == 2:
+            pixels = np.moveaxis(pixels, 0, -1)
+        pixels = pixels[..., : len(image.mode)]
+    else:
+        pixels = imagecodecs.png_decode(stream.read())
+    planes = [Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0)]
+    for plane in planes:
+        plane.getexif()[_Tag.Orientation] = orientation
+    return np.dstack([np.asarray(ImageOps.exif_transpose(plane)) for plane in planes])
