@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from hashlib import sha256
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, Literal, Self
@@ -96,3 +97,8 @@ def check_format(number: object) -> None:
             f"This run has format {number!r}, and this release reads up to {FORMAT}. "
             "Upgrade medvcd-sdk."
         )
+
+
+def seed_from(*parts: object) -> int:
+    """A number in [0, 2**63) that depends on `parts` alone: never on order of work or process."""
+    return int.from_bytes(sha256(json.dumps(parts).encode()).digest()[:8]) >> 1

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from ftfy import guess_bytes
 
 from medvcd_sdk.errors import InputError
 
@@ -25,8 +25,10 @@ class Row(dict[str, Any]):
         super().__init__()
         self.where = where
         for name, value in cells:
-            if self.setdefault(_column(name), value) not in (value,):
-                raise InputError(f"{where}: two columns are named {_column(name)!r}. Rename one.")
+            if self.setdefault(column_name(name), value) not in (value,):
+                raise InputError(
+                    f"{where}: two columns are named {column_name(name)!r}. Rename one."
+                )
 
 
 def read_table(path: str | Path, columns: Collection[str]) -> Iterator[Row]:
@@ -49,13 +51,10 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None:
-        raise InputError(f"{path.name} is not text in a known encoding. Save it as UTF-8.")
-    return str(text)
+    return guess_bytes(data)[0].removeprefix("\ufeff")
 
 
-def _column(name: str) -> str:
+def column_name(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
@@ -125,7 +124,7 @@ def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, i
     most, found = 0, None
     for above, line in enumerate(islice(io.StringIO(text, newline=None), _ROWS_ABOVE_HEADER)):
         for delimiter in ",;\t|":
-            names = {_column(cell.strip().strip('"')) for cell in line.split(delimiter)}
+            names = {column_name(cell.strip().strip('"')) for cell in line.split(delimiter)}
             if (count := len(names.intersection(columns))) > most:
                 most, found = count, (delimiter, above)
     if found is None:

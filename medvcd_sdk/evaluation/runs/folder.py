@@ -55,9 +55,9 @@ def read_records(folder: Path) -> Iterator[Record]:
                 except InputError:
                     raise
                 except (ValueError, TypeError, AttributeError):
-                    # A last line without its end is a write that was cut short.
-                    if line.endswith(b"\n"):
-                        raise InputError(
-                            f"{path}, line {number} is damaged. Delete that line, and resume the "
-                            "run to answer its item again."
-                        ) from None
+                    if not line.endswith(b"\n"):
+                        break  # A write that was cut short, or is still under way.
+                    raise InputError(
+                        f"{path}, line {number} is damaged. Delete that line, and resume the "
+                        "run to answer its item again."
+                    ) from None

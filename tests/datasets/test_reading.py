@@ -1,0 +1,184 @@
+"""The rows here are invented, in the published files' layouts."""
+
+import json
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from medvcd_sdk.errors import InputError, OptionError
+from medvcd_sdk.evaluation.datasets.options import read_options
+from medvcd_sdk.evaluation.datasets.prompts import write_prompt
+from medvcd_sdk.evaluation.datasets.reading import REPORT_REQUEST, read_items
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*rows, **settings):
+        (tmp_path / "set.json").write_text(json.dumps(rows))
+        return read_items(tmp_path / "set.json", "images", **settings)
+
+    return read
+
+
+MEDHEVAL = {"qid": 7, "img_name": "p1/a.jpg", "img_id": 1, "question": "Q?"}
+LLAVA = {"question_id": 7, "image": "p1/a.jpg"}
+LAYOUTS = {
+    "VisHal yes/no": (
+        MEDHEVAL | {"answer": "Abnormal", "question_type": "binary", "choices": ""},
+        ("yes_no", "Q?", "Abnormal"),
+    ),
+    "VisHal choice": (
+        MEDHEVAL | {"answer": "B", "question_type": "multi-choice", "choices": "A: CT, B: MRI"},
+        ("choice", "Q?", "B"),
+    ),
+    "MedHEval report": (
+        MEDHEVAL | {"answer": "SECRET", "structured_answer": {"anatomy": ["SECRET"]}},
+        ("report", "Q?", "SECRET"),
+    ),
+    "knowledge closed, context": (
+        MEDHEVAL | {"answer": "Unclear", "ground_truth_type": "binary", "choices": ""},
+        ("yes_no", "Q?", "Unclear"),
+    ),
+    "knowledge open": (
+        MEDHEVAL | {"answer": "SECRET", "structured_answer": None},
+        ("open", "Q?", "SECRET"),
+    ),
+    "RULE, MMed-RAG": (
+        LLAVA | {"question": "Q? \n<image>", "answer": "- No", "report": "SECRET"},
+        ("yes_no", "Q?", "- No"),
+    ),
+    "CARES closed": (
+        LLAVA
+        | {"text": "Q? Please choose from the following two options: [yes, no]\n<image>"}
+        | {"answer": "Yes."},
+        ("yes_no", "Q?", "Yes."),
+    ),
+    "CARES open": (LLAVA | {"text": "Q?", "answer": "SECRET"}, ("open", "Q?", "SECRET")),
+    "MMed-RAG report": (
+        {"id": 7, "image_path": ["p1/a.jpg"], "report": "SECRET", "note": "SECRET"},
+        ("report", REPORT_REQUEST, "SECRET"),
+    ),
+    "Quilt-1M": (
+        {"id": 7, "image_path": "p1/a.jpg", "caption": "SECRET", "text": "SECRET"},
+        ("report", REPORT_REQUEST, "SECRET"),
+    ),
+    "VQA-RAD": (
+        {"qid": "7", "image_name": "p1/a.jpg", "question": "Q?", "answer": 4},
+        ("open", "Q?", "4"),
+    ),
+    "PathVQA": (
+        {"question_id": 7, "img_id": "p1/a", "sent": "Q?", "label": {"no": 0.3, "yes": 1}},
+        ("yes_no", "Q?", "yes"),
+    ),
+    "own, from Windows": (
+        {"ID": 7.0, "Image": "p1\\a.jpg", "Question": "Q?", "Answer": False},
+        ("yes_no", "Q?", "no"),
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_published_layouts(read, layout):
+    row, expected = LAYOUTS[layout]
+    [item] = read(row)
+    assert (item.kind, item.question, item.gold) == expected
+    assert (item.id, item.image) == ("7", "p1/a.jpg")
+    assert [source.as_posix() for source in item.sources] == ["images/p1/a.jpg"]
+    assert "SECRET" not in write_prompt(item)
+
+
+def test_hub_parquet_keeps_one_copy_of_each_image(tmp_path):
+    rows = [
+        {"image": {"bytes": pixels, "path": None}, "question": "q", "answer": "yes"}
+        for pixels in (b"one", b"two", b"one")
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "test.parquet")
+    first, second, third = read_items(tmp_path / "test.parquet")
+    assert first.sources == (b"one",) and first.sources[0] is third.sources[0]
+    assert first.image == third.image != second.image
+    assert [first.id, second.id, third.id] == ["0", "1", "2"]
+
+
+def test_ids_are_unique_and_do_not_move_with_a_filter(read):
+    ids = [0, 0, "0#2", 0, None]
+    rows = [LLAVA | {"question_id": i, "text": "q", "answer": n} for n, i in enumerate(ids)]
+    assert [item.id for item in read(*rows)] == ["0", "0#2", "0#2#2", "0#3", "4"]
+    assert [item.id for item in read(*rows, where={"answer": "3|4"})] == ["0#3", "4"]
+
+
+def test_only_the_published_rows_are_read_unless_asked(read):
+    rows = [MEDHEVAL | {"qid": each, "q_lang": each, "answer": "x"} for each in ("en", "zh")]
+    assert [item.id for item in read(*rows)] == ["en"]
+    assert len(read(*rows, where={"q_lang": "*"})) == 2
+    assert len(read(rows[1])) == 1
+    with pytest.raises(InputError, match="q_lang=fr"):
+        read(*rows, where={"q_lang": "fr"})
+
+
+def test_a_misnamed_column_is_refused_and_can_be_named(read):
+    row = {"image": "a.png", "question": "Q?", "Right Answer": "no", "report": "SECRET"}
+    with pytest.raises(InputError, match=r"no answer column.*right_answer.*--column"):
+        read(row)
+    assert read(row, columns={"answer": "Right Answer"})[0].gold == "no"
+    with pytest.raises(OptionError, match="leak"):
+        read(row, columns={"question": "report", "answer": "Right Answer"})
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "A. Hepatitis B, B. Pain, fever",
+        "A: Hepatitis B; B: Pain, fever",
+        "A) Hepatitis B B) Pain, fever",
+        "A, Hepatitis B; B, Pain, fever",
+        "A:Hepatitis B, B:Pain, fever",
+        "Hepatitis B | Pain, fever",
+        '["Hepatitis B", "Pain, fever"]',
+        ["A. Hepatitis B", "B. Pain, fever"],
+        {"B": "Pain, fever", "A": "Hepatitis B"},
+        "A, B",
+    ],
+    ids=str,
+)
+def test_options(cell):
+    question = "Which? (A) Hepatitis B (B) Pain, fever"
+    assert read_options(cell, question) == ("Hepatitis B", "Pain, fever")
+
+
+@given(
+    st.lists(st.from_regex(r"[a-z]{2,6}(,? [a-z]{2,6})?", fullmatch=True), min_size=2, max_size=6),
+    st.sampled_from(".:)"),
+    st.sampled_from([", ", "; ", " ", "\n"]),
+)
+def test_labelled_options_round_trip(options, mark, separator):
+    cell = separator.join(f"{'ABCDEF'[n]}{mark} {text}" for n, text in enumerate(options))
+    assert read_options(cell) == tuple(options)
+
+
+def test_a_prompt_lists_options_once_and_keeps_braces(read):
+    row = {"image": "a.png", "answer": "A", "A": "CT", "B": "MRI"}
+    apart, inside = read(row | {"question": "{options}?"}, row | {"question": "A) CT, B) MRI"})
+    assert write_prompt(apart).startswith("{options}?\nA. CT\nB. MRI\nAnswer")
+    assert write_prompt(inside).count("MRI") == 1
+
+
+def test_the_real_files(shared_data):
+    def kinds(items):
+        return Counter(item.kind for item in items)
+
+    vishal = read_items(shared_data / "medheval/MM-VisHal.json")
+    assert kinds(vishal) == {"yes_no": 2641, "choice": 969}
+    assert Counter(item.category for item in vishal) == {
+        "anatomy": 833,
+        "measurement": 872,
+        "symptom": 1297,
+        "technique": 608,
+    }
+    rad = read_items(shared_data / "vqa-rad/VQA_RAD Dataset Public.json")
+    assert kinds(rad) == {"yes_no": 251, "open": 200}
+    assert kinds(read_items(shared_data / "iu-xray/iuxray_test.jsonl")) == {"yes_no": 2573}
+    assert kinds(read_items(shared_data / "iu-xray/iuxray_test.json")) == {"report": 590}
