@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.pixels import apply_color_lut
+from pydicom.pixels.processing import apply_color_lut
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.dicom_pixels import PixelData, decode
@@ -29,21 +29,24 @@ def dicom_frame(pixels: PixelData, frame: int | None) -> Frame:
     stored, index = decode(pixels, frame)
     aspect = _pixel_aspect(_group(header, index, "PixelMeasuresSequence"))
     if photometric not in _GREY:
-        return Frame(_colours(header, stored), index, may_be_hounsfield=False, pixel_aspect=aspect)
+        return Frame(_colours(header, stored), index, pixel_aspect=aspect)
 
     rescale = _group(header, index, "PixelValueTransformationSequence")
     voi = _group(header, index, "FrameVOILUTSequence")
+    values = _rescaled(stored, rescale)
+    if header.get("BitsStored", 8) < 8:
+        values = values.astype(np.float32)  # A mask's 0 and 1 are not display levels.
+    is_ct = (header.get("Modality") or "CT") == "CT" or rescale.get("RescaleType") == "HU"
     return Frame(
-        _rescaled(stored, rescale),
+        values,
         index,
         opacity=_not_padding(header, stored),
         window=_window(voi),
         window_function=str(voi.get("VOILUTFunction")).upper(),
-        voi_lut=_voi_lut(voi),
+        voi_lut=_voi_lut(voi, values),
         # Radiographs state one inversion in both ways.
         inverted=photometric == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE",
-        may_be_hounsfield=rescale.get("RescaleType") == "HU"
-        or (header.get("Modality") or "CT") == "CT",
+        may_be_hounsfield=is_ct and values.dtype != np.uint8,
         pixel_aspect=aspect,
     )
 
@@ -71,7 +74,7 @@ def _numbers(dataset: Dataset, keyword: str) -> list[float]:
 
 def _rescaled(stored: Array, rescale: Dataset) -> Array:
     if tables := rescale.get("ModalityLUTSequence"):
-        return _lut(tables[0])(stored)
+        return _lut(tables[0], stored)(stored)
     slope = next(iter(_numbers(rescale, "RescaleSlope")), 1) or 1
     intercept = next(iter(_numbers(rescale, "RescaleIntercept")), 0)
     if (slope, intercept) == (1, 0):
@@ -84,9 +87,11 @@ def _window(voi: Dataset) -> Pair | None:
     return next((pair for pair in pairs if pair[1] > 0), None)
 
 
-def _lut(item: Dataset) -> Lut:
-    # pydicom's apply_voi wraps around on 8-bit tables, and its callers cannot pass a frame's own.
+def _lut(item: Dataset, values: Array) -> Lut:
+    # Not pydicom's apply_voi, whose index wraps around in a long table of 8-bit entries.
     count, first, _ = item.LUTDescriptor
+    if first >= 2**15 and first > values.max():
+        first -= 2**16  # A negative number that was written as unsigned.
     entries: Any = item.LUTData
     if isinstance(entries, bytes):
         word = ">u2" if item.original_encoding[1] is False else "<u2"
@@ -94,21 +99,22 @@ def _lut(item: Dataset) -> Lut:
     return Lut(first, np.array(entries, np.float64, ndmin=1))
 
 
-def _voi_lut(voi: Dataset) -> Lut | None:
+def _voi_lut(voi: Dataset, values: Array) -> Lut | None:
     if not (tables := voi.get("VOILUTSequence")):
         return None
-    first, entries = _lut(tables[0])
-    # The depth comes from the entries, since files declare 16 bits for 12, and 12 for 16.
-    white = 2 ** max(8, int(entries.max()).bit_length()) - 1
-    return Lut(first, entries / white)
+    first, entries = _lut(tables[0], values)
+    # Files declare 16 bits for 12-bit entries, and the reverse; then the entries decide.
+    declared, used = tables[0].LUTDescriptor[2], int(entries.max()).bit_length()
+    depth = declared if declared - used in (0, 1) else max(8, used)
+    return Lut(first, entries / (2**depth - 1))
 
 
 def _not_padding(header: Dataset, stored: Array) -> Array | None:
     if not (ends := _numbers(header, "PixelPaddingValue")):
         return None
-    # The cast mends a signed value that was written as unsigned.
-    ends += _numbers(header, "PixelPaddingRangeLimit")
-    padding = np.array(ends, np.int64).astype(stored.dtype)
+    padding = np.array(ends + _numbers(header, "PixelPaddingRangeLimit"), np.int64)
+    if header.get("PixelRepresentation") == 1:
+        padding = padding.astype(np.int16)  # Mends a negative number written as unsigned.
     outside: Array = (stored < padding.min()) | (stored > padding.max())
     return outside
 

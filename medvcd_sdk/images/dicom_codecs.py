@@ -4,10 +4,11 @@ pydicom's own plugins read 12-bit JPEG only through a GPL package, and which of 
 on what else is installed. This one is added to private decoders, so pydicom stays as it was.
 """
 
+from typing import Any
+
 import imagecodecs
 from pydicom import uid
-from pydicom.pixels import get_decoder
-from pydicom.pixels.decoders.base import Decoder, DecodeRunner
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner, get_decoder
 
 from medvcd_sdk.errors import InputError
 
@@ -41,14 +42,16 @@ def is_available(syntax: str) -> bool:
 def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
     if _END_OF_IMAGE not in src:
         raise EOFError  # libjpeg would paint the missing part grey.
+    # With a buffer of the header's size, a frame that claims to be larger fails before decoding.
+    out: Any = bytearray(runner.rows * runner.columns * runner.samples_per_pixel * 4)
     if runner.transfer_syntax in uid.JPEG2000TransferSyntaxes:
-        pixels = imagecodecs.jpeg2k_decode(src)
+        pixels = imagecodecs.jpeg2k_decode(src, out=out)
     elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
-        pixels = imagecodecs.jpegls_decode(src)
+        pixels = imagecodecs.jpegls_decode(src, out=out)
     else:
         # Ask for no conversion: the DICOM header knows the colour space, and libjpeg guesses.
         space = "RGB" if runner.samples_per_pixel == 3 else None
-        pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
+        pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space, out=out)
     if pixels.shape[:2] != (runner.rows, runner.columns):
         raise ValueError("The header and the compressed frame differ in size.")
     runner.set_option("planar_configuration", 0)

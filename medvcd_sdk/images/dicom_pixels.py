@@ -1,21 +1,21 @@
 """Find a DICOM file's pixel data and decode one frame of it, leaving the others on disk."""
 
 import io
+import zlib
 from typing import BinaryIO, NamedTuple, cast
 
 from pydicom import Dataset, uid
 from pydicom.datadict import keyword_for_tag
 from pydicom.encaps import parse_basic_offsets
-from pydicom.filereader import read_partial
+from pydicom.filereader import read_dataset, read_partial, read_preamble
 from pydicom.fileutil import read_undefined_length_value
-from pydicom.pixels import as_pixel_options
-from pydicom.pixels.utils import get_expected_length
+from pydicom.pixels.utils import as_pixel_options, get_expected_length
 from pydicom.tag import BaseTag, SequenceDelimiterTag
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.dicom_codecs import decoder_for
 from medvcd_sdk.images.display import Array
-from medvcd_sdk.images.limits import DAMAGED, check_size, choose_frame
+from medvcd_sdk.images.limits import DAMAGED, check_buffered, check_size, choose_frame
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -37,6 +37,7 @@ def pixels_in_file(stream: BinaryIO) -> PixelData:
             found.append((keyword, vr, length))
         return bool(found)
 
+    _check_inflated_size(stream)
     header = read_partial(stream, stop_when=at_pixels, force=True)
     if not found:
         raise _no_pixels(header)
@@ -66,11 +67,28 @@ def decode(pixels: PixelData, frame: int | None) -> tuple[Array, int | None]:
     header = pixels.header
     check_size(header.Columns, header.Rows)
     decoder = decoder_for(_syntax(header))
-    options = as_pixel_options(header, pixel_keyword=pixels.keyword, pixel_vr=pixels.vr)
+    try:
+        options = as_pixel_options(header, pixel_keyword=pixels.keyword, pixel_vr=pixels.vr)
+    except ValueError:
+        raise InputError(
+            "The DICOM file's NumberOfFrames is not a number. Export the file again."
+        ) from None
     count = options["number_of_frames"] = _frame_count(pixels, options["number_of_frames"])
     index = choose_frame(frame, count)
     values, _ = decoder.as_array(pixels.stream, index=index, **options)
     return values, index if count > 1 else None
+
+
+def _check_inflated_size(stream: BinaryIO) -> None:
+    """pydicom inflates a deflated file whole, however large that turns out to be."""
+    read_preamble(stream, force=True)
+    meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while chunk := stream.read(2**14):
+            size += len(inflater.decompress(chunk))
+            check_buffered(size)
+    stream.seek(0)
 
 
 def _frame_count(pixels: PixelData, declared: int) -> int:

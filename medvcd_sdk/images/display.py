@@ -36,7 +36,7 @@ class Frame:
     window_function: str = "LINEAR"
     voi_lut: Lut | None = None  # to levels from 0 to 1
     inverted: bool = False
-    may_be_hounsfield: bool = True
+    may_be_hounsfield: bool = False
     pixel_aspect: float = 1.0  # height over width
 
 
@@ -44,8 +44,8 @@ def render(frame: Frame, windows: Windows | None) -> Image.Image:
     values, opacity = frame.values, frame.opacity
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         values = np.where(finite, values, 0)
-        finite = finite.all(axis=2) if finite.ndim == 3 else finite
-        opacity = finite if opacity is None else opacity * finite
+        known = np.asarray(np.atleast_3d(finite).all(axis=2))
+        opacity = known if opacity is None else opacity * known
     shown = values if opacity is None else values[opacity > 0]
     span = (float(shown.min()), float(shown.max())) if shown.size else (0.0, 0.0)
 
@@ -70,7 +70,7 @@ def _chosen_levels(frame: Frame, values: Array, span: Pair, windows: Windows) ->
         if (values != values[..., :1]).any():
             raise OptionError("A window applies to grey images, and this one is in colour.")
         values = values[..., 0]
-    if windows.named and (values.dtype == np.uint8 or not frame.may_be_hounsfield):
+    if windows.named and not frame.may_be_hounsfield:
         raise OptionError(
             "Named windows need a CT in Hounsfield units, which this image is not. "
             "Leave the window out, or give a centre and a width."

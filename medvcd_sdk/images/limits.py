@@ -16,6 +16,14 @@ def check_size(width: int, height: int) -> None:
         raise InputError("The image has no pixels: its width or height is 0.")
 
 
+def check_buffered(size: int) -> None:
+    if size > MAX_BUFFERED_BYTES:
+        raise InputError(
+            f"A pipe or a deflated DICOM file is past the limit of {MAX_BUFFERED_BYTES:,} bytes. "
+            "Save it as a file, without deflation."
+        )
+
+
 def choose_frame(frame: int | None, count: int) -> int:
     if frame is None and count > 1:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, cast
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.arrays import array_frame
@@ -76,10 +76,12 @@ def _chosen_frame(image: Image.Image, frame: int | None, stream: BinaryIO | None
     if count > 1:
         image.seek(index)
         check_size(*image.size)
-    if stream and _is_deep_colour(image):
-        pixels = _deep_colour_pixels(image, stream)
+    if stream and _pillow_loses_depth(image):
+        pixels = _full_depth_pixels(image, stream)
     else:
-        pixels = _pixels(ImageOps.exif_transpose(image))
+        pixels = _pixels(image)
+    # Read after decoding: Pillow turns a TIFF as it loads it, and then drops the tag.
+    pixels = _upright(pixels, image.getexif().get(_Tag.Orientation))
     # Pillow undoes TIFF's white-is-zero for 8 bits or fewer only.
     tags = getattr(image, "tag_v2", {})
     inverted = tags.get(_Tag.PhotometricInterpretation) == 0 and pixels.itemsize > 1
@@ -99,8 +101,10 @@ def _pixels(image: Image.Image) -> Array:
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
-def _is_deep_colour(image: Image.Image) -> bool:
-    """Whether Pillow would keep only the high byte, which leaves 12-bit data nearly black."""
+def _pillow_loses_depth(image: Image.Image) -> bool:
+    """Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black."""
+    if image.format == "JPEG2000":  # Pillow does not tell its depth.
+        return image.mode != "CMYK"
     if image.mode not in ("RGB", "RGBA"):
         return False
     if isinstance(image, TiffImagePlugin.TiffImageFile):
@@ -108,17 +112,22 @@ def _is_deep_colour(image: Image.Image) -> bool:
     return image.format == "PNG" and ";16" in str(cast(ImageFile.ImageFile, image).tile[0].args)
 
 
-def _deep_colour_pixels(image: Image.Image, stream: BinaryIO) -> Array:
-    orientation = image.getexif().get(_Tag.Orientation, 1)
+def _full_depth_pixels(image: Image.Image, stream: BinaryIO) -> Array:
     stream.seek(0)
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        pixels = imagecodecs.tiff_decode(stream.read(), index=image.tell())
-        if image.tag_v2.get(_Tag.PlanarConfiguration) == 2:
-            pixels = np.moveaxis(pixels, 0, -1)
-        pixels = pixels[..., : len(image.mode)]
-    else:
-        pixels = imagecodecs.png_decode(stream.read())
-    planes = [Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0)]
-    for plane in planes:
-        plane.getexif()[_Tag.Orientation] = orientation
-    return np.dstack([np.asarray(ImageOps.exif_transpose(plane)) for plane in planes])
+    if image.format == "JPEG2000":
+        return np.asarray(imagecodecs.jpeg2k_decode(stream.read()))
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return np.asarray(imagecodecs.png_decode(stream.read()))
+    pixels = np.asarray(imagecodecs.tiff_decode(stream.read(), index=image.tell()))
+    if image.tag_v2.get(_Tag.PlanarConfiguration) == 2:
+        pixels = np.moveaxis(pixels, 0, -1)
+    return pixels[..., : len(image.mode)]
+
+
+def _upright(pixels: Array, orientation: object) -> Array:
+    """EXIF's eight orientations, on an array because Pillow has no 16-bit colour mode."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels

@@ -17,7 +17,7 @@ from medvcd_sdk.images.arrays import array_frame
 from medvcd_sdk.images.dicom import dicom_frame
 from medvcd_sdk.images.dicom_pixels import pixels_in_dataset, pixels_in_file
 from medvcd_sdk.images.display import Array, Frame, render
-from medvcd_sdk.images.limits import MAX_BUFFERED_BYTES
+from medvcd_sdk.images.limits import check_buffered
 from medvcd_sdk.images.privacy import privately
 from medvcd_sdk.images.raster import FORMATS, pil_frame, raster_frame
 from medvcd_sdk.images.windows import Windows, WindowSpec, resolve_window
@@ -60,7 +60,7 @@ def _is_result(image: Image.Image, frame: int | None, windows: Windows | None) -
     return (
         image.mode == "RGB"
         and image.info.keys() == {"window", "frame"}
-        and frame in (None, image.info["frame"])
+        and frame in (None, image.info["frame"] or 0)
         and (windows is None or windows.record == image.info["window"])
     )
 
@@ -125,8 +125,5 @@ def _buffered(pipe: BinaryIO) -> BinaryIO:
     buffer = io.BytesIO()
     while chunk := pipe.read(2**20):
         buffer.write(chunk)
-        if buffer.tell() > MAX_BUFFERED_BYTES:
-            raise InputError(
-                f"The stream is past the limit of {MAX_BUFFERED_BYTES:,} bytes. Pass a file."
-            )
+        check_buffered(buffer.tell())
     return buffer
