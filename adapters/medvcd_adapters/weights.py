@@ -10,15 +10,17 @@ import copy
 import pickle
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from medvcd_sdk.errors import CheckpointError
 from medvcd_sdk.plugin.loader import Checkpoint
@@ -136,6 +138,19 @@ def split_qkv(weights: Weights, fused: str, groups: int = 1, queries: int = 1) -
             for target, parts in targets.items():
                 result[name.replace(f".{fused}.", f".{target}.")] = weight.map(partial(rows, parts))
     return result
+
+
+def native_config(config_class: Any, settings: Mapping[str, Any], **overrides: Any) -> Any:
+    """A config from those of a checkpoint's settings that describe this class's architecture."""
+    names = {field.name for field in fields(config_class)} | {"rope_theta", "rope_scaling"}
+    names -= {field.name for field in fields(PreTrainedConfig)}
+    known = {name: copy.deepcopy(value) for name, value in settings.items() if name in names}
+    # Old checkpoints have wrong token ids, such as a pad id of -1. Those of the tokenizer count.
+    known |= {name: None for name in names if name.endswith("_token_id")}
+    try:
+        return config_class(**known | overrides)
+    except StrictDataclassError as error:
+        raise CheckpointError(f"config.json has an invalid setting. {error}") from error
 
 
 def load_converted(model_class: Any, config: Any, weights: Weights, **kwargs: Any) -> Any:

@@ -1,0 +1,5 @@
+"""Qwen-VL-Chat, from the checkpoint that its authors published."""
+
+from medvcd_adapters.qwen_vl.loader import QwenVLLoader
+
+__all__ = ["QwenVLLoader"]
