@@ -1,0 +1,61 @@
+"""CheXbert, RadGraph and RaTEScore, from the radeval package."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from medvcd_sdk.evaluation.datasets.tables import column_name
+from medvcd_sdk.evaluation.metrics.findings import NEGATIVE, POSITIVE, UNCERTAIN, Labels
+from medvcd_sdk.evaluation.metrics.pairs import Pair, Parts, loading, zero_for_blanks
+
+# RadGraph 1.0 with the mean of entity and relation F1, as in MedHEval, has its own name there.
+_RADEVAL_NAMES = {"radgraph": "radgraph_radcliq", "ratescore": "ratescore"}
+_CHEXBERT_CLASSES = {1: POSITIVE, 2: NEGATIVE, 3: UNCERTAIN}  # Class 0 is "not mentioned".
+
+
+def radeval_metric(pairs: Sequence[Pair], name: str) -> Parts:
+    key = _RADEVAL_NAMES[name]
+    with loading(name, extra="clinical"):
+        from radeval import RadEval
+
+        scorer = RadEval(metrics=[key], per_sample=True, show_progress=False)
+    return {name: zero_for_blanks(pairs, lambda hyps, refs: scorer(refs=refs, hyps=hyps)[key])}
+
+
+def chexbert_similarity(pairs: Sequence[Pair]) -> Parts:
+    """The cosine between CheXbert's embeddings of the two reports."""
+    chexbert = _load_chexbert()
+
+    def cosines(replies: list[str], golds: list[str]) -> list[float]:
+        said, wanted = (np.stack(chexbert.get_embeddings(texts)) for texts in (replies, golds))
+        lengths = np.linalg.norm(said, axis=1) * np.linalg.norm(wanted, axis=1)
+        return list((said * wanted).sum(axis=1) / lengths)
+
+    return {"chexbert": zero_for_blanks(pairs, cosines)}
+
+
+def chexbert_labels(texts: Sequence[str]) -> dict[str, Labels]:
+    """From the heads, because radeval's own labels merge "negative" with "not mentioned"."""
+    chexbert = _load_chexbert()
+    findings = [column_name(name) for name in chexbert.TARGET_NAMES]
+    labels: dict[str, Labels] = {text: {} for text in texts}
+    for start in range(0, len(texts), chexbert.batch_size):
+        batch = list(texts[start : start + chexbert.batch_size])
+        tokens = chexbert.tokenizer(
+            batch, padding=True, truncation=True, max_length=512, return_tensors="pt"
+        ).to(chexbert.device)
+        heads = chexbert.model.cls_logits(tokens.input_ids, tokens.attention_mask)
+        for finding, head in zip(findings, heads, strict=True):
+            for text, chosen in zip(batch, head.argmax(dim=1).tolist(), strict=True):
+                if chosen:
+                    labels[text][finding] = _CHEXBERT_CLASSES[chosen]
+    return labels
+
+
+def _load_chexbert() -> Any:
+    with loading("CheXbert", extra="clinical"):
+        import torch
+        from radeval.metrics.f1chexbert import F1CheXbert
+
+        return F1CheXbert(device="cuda" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,1 @@
+"""Tables, plots and a page that set each method beside plain decoding."""
