@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from medvcd_sdk.plugin.hookspecs import hookimpl as hookimpl
     from medvcd_sdk.plugin.method import Method as Method
     from medvcd_sdk.vlm.answer import Answer as Answer
+    from medvcd_sdk.vlm.answer import Question as Question
     from medvcd_sdk.vlm.loading import load as load
     from medvcd_sdk.vlm.model import VLM as VLM
 
@@ -23,6 +24,7 @@ _HOMES = {
     "Answer": "vlm.answer",
     "MedVCD": "methods.medvcd",
     "Method": "plugin.method",
+    "Question": "vlm.answer",
     "VLM": "vlm.model",
     "Wrapped": "engine.wrapped",
     "hookimpl": "plugin.hookspecs",

@@ -13,3 +13,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the public datasets in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def smolvlm_folder(tmp_path_factory):
+    import tiny
+
+    return tiny.write_smolvlm(tmp_path_factory.mktemp("smolvlm"))

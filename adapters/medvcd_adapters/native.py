@@ -1,0 +1,56 @@
+"""Adapters for models that follow transformers' own conventions."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+
+from medvcd_sdk.plugin.adapter import Adapter, Inputs
+
+_TOKEN_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
+
+
+def visual_token_ids(config: Any) -> list[int]:
+    return [value for name in _TOKEN_IDS if isinstance(value := getattr(config, name, None), int)]
+
+
+class TokenIdAdapter(Adapter):
+    """Models that mark each visual token of the prompt with an id from their config."""
+
+    name = "token-id"
+    priority = -20
+
+    @classmethod
+    def matches(cls, model: Any) -> bool:
+        return isinstance(model, GenerationMixin) and bool(visual_token_ids(model.config))
+
+    def visual_tokens(self, inputs: Inputs) -> Tensor:
+        ids = inputs["input_ids"]
+        visual = torch.isin(ids, ids.new_tensor(visual_token_ids(self.model.config)))
+        mask = inputs.get("attention_mask")
+        return visual if mask is None else visual & mask.bool()
+
+
+class CrossAttentionAdapter(TokenIdAdapter):
+    """Models whose text reads the images through cross-attention, under a mask for each token."""
+
+    name = "cross-attention"
+    priority = -10
+    masks = ("cross_attention_mask", "image_attention_mask")
+
+    @classmethod
+    def matches(cls, model: Any) -> bool:
+        return (
+            isinstance(model, GenerationMixin)
+            and not set(cls.masks).isdisjoint(inspect.signature(model.forward).parameters)
+            and cls(model).image_in_cross_attention
+        )
+
+    def visual_tokens(self, inputs: Inputs) -> Tensor:
+        for name in self.masks:
+            if (mask := inputs.get(name)) is not None:
+                seen_by_last_token: Tensor = mask[:, -1].flatten(1).bool()
+                return seen_by_last_token
+        return torch.zeros_like(inputs["input_ids"][:, :1], dtype=torch.bool)

@@ -1,0 +1,1 @@
+"""Runs a method inside transformers' own `generate`, on a twin of the model."""

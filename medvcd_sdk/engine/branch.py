@@ -1,0 +1,92 @@
+"""A changed prompt with its own cache, decoded as extra rows of the same batch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_map
+
+from medvcd_sdk.engine.tokens import keep_tokens, media_of, real_tokens
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.method import Branch
+
+
+def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that make `adapter.model`, a fresh twin, read the branch's prompt."""
+    media = media_of(adapter, inputs)
+    if branch.distort:
+        if "mm_encoder_outputs" in media:
+            raise InputError("This method changes the pixels. Pass them, not `mm_encoder_outputs`.")
+        inputs = inputs | {name: value.clone() for name, value in media.items()}
+        for pixels in adapter.pixels(inputs):
+            pixels.copy_(branch.distort(pixels))
+    if branch.blank is not None:
+        _blank(adapter, adapter.visual_tokens(inputs), branch.blank)
+    if branch.without_image:
+        keep = real_tokens(inputs) & ~adapter.visual_tokens(inputs)
+        width = int(keep.sum(1).max())
+        inputs = keep_tokens(adapter, inputs, keep)
+        inputs = {
+            name: value[:, -width:] if name in adapter.per_token_inputs else value
+            for name, value in inputs.items()
+            if name not in media and name != "position_ids" and value is not None
+        }
+        # The masked slots must not hold image placeholders either.
+        ids = inputs["input_ids"]
+        inputs["input_ids"] = ids.where(inputs["attention_mask"].bool(), ids[:, -1:])
+    return inputs
+
+
+def _blank(adapter: Adapter, visual: Tensor, blank: Tensor) -> None:
+    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def zeroed(states: Tensor, where: Tensor) -> Tensor:
+            return states.masked_fill(where.to(states.device).unsqueeze(-1), 0)
+
+        kwargs["inputs_embeds"] = zeroed(kwargs["inputs_embeds"], blank)
+        # Qwen3-VL feeds the image in again after its first layers.
+        if (deep := kwargs.get("deepstack_visual_embeds")) is not None:
+            kwargs["deepstack_visual_embeds"] = [zeroed(part, blank[visual]) for part in deep]
+        return args, kwargs
+
+    adapter.decoder.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@dataclass(frozen=True)
+class BranchRows:
+    inputs: dict[str, Any]
+    """The branch's own arguments for the first decoding step."""
+    prompt_length: int
+    """Of the branch's prompt, which may be shorter than the call's."""
+    prefix: str
+
+    def join(self, inputs: dict[str, Any], step: int, length: int) -> dict[str, Any]:
+        """One step's arguments for both halves of the batch; the cache will hold `length`."""
+        ids = inputs[f"{self.prefix}input_ids"]
+        mask, positions = f"{self.prefix}attention_mask", f"{self.prefix}position_ids"
+
+        def stack(mine: Any, theirs: Any) -> Any:
+            if not isinstance(mine, Tensor) or mine.shape[:1] != ids.shape[:1]:
+                return mine
+            same_shape = isinstance(theirs, Tensor) and theirs.shape == mine.shape
+            return torch.cat([mine, theirs if same_shape else mine])
+
+        joined = {
+            name: tree_map(stack, value, self.inputs[name])
+            if name == "encoder_outputs"
+            else stack(value, None if name.endswith("_ids") else self.inputs.get(name))
+            for name, value in inputs.items()
+        }
+        if (mine := inputs.get(positions)) is not None:
+            theirs = self.inputs[positions][..., -1:].to(mine.device) + step - 1
+            joined[positions] = torch.cat([mine, theirs.expand_as(mine)], -2)
+        mine, theirs = inputs.get(mask), self.inputs.get(mask)
+        missing = length - step - self.prompt_length
+        if missing or mine is not None or theirs is not None:
+            ones = ids.new_ones(len(ids), length)
+            theirs = (ones if theirs is None else theirs.to(ones))[:, : self.prompt_length]
+            theirs = pad(pad(theirs, (missing, 0)), (0, step), value=1)
+            joined[mask] = torch.cat([ones if mine is None else mine.to(ones), theirs])
+        return joined

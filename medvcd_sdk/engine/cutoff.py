@@ -1,0 +1,49 @@
+"""The last logits processor of every call: the plausibility cutoff, and the check for NaN."""
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from medvcd_sdk.errors import NumericalError
+from medvcd_sdk.ops.contrast import plausible
+from medvcd_sdk.plugin.method import Step
+
+
+class Cutoff(LogitsProcessor):
+    def __init__(self, plausibility: float, dtype: torch.dtype) -> None:
+        self.plausibility, self.dtype = plausibility, dtype
+        self.beams = False
+        self.active: Tensor | None = None
+        self.step: Step
+        self.scored: Tensor
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self._check_finite()
+        if not self.plausibility:
+            return scores
+        scored = self.scored.to(scores)
+        if self.beams:
+            scored = scored.log_softmax(-1)
+        # Judge the model's own logits with the caller's bans and biases applied to them, so that
+        # the best allowed token always remains.
+        logits = self.step.logits.to(scores)
+        judged = (logits + (scores - scored)).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+        keep = plausible(judged, self.plausibility)
+        if self.active is not None:
+            keep |= ~self.active.to(keep.device).unsqueeze(1)
+        if self.beams:
+            # Beams add log-probabilities up, which dropped tokens must not go on weighing down.
+            dropped = ~keep & ~plausible(logits, self.plausibility)
+            scores = scores - scored.masked_fill(dropped, -torch.inf).logsumexp(-1, keepdim=True)
+        return scores.masked_fill(~keep, -torch.inf)
+
+    def _check_finite(self) -> None:
+        parts = (self.step.logits, self.step.contrast, self.scored)
+        if torch.stack([part.amax(-1) for part in parts if part is not None]).isfinite().all():
+            return
+        remedy = (
+            "Load the model with dtype='bfloat16' or 'float32'; float16 is too narrow for it."
+            if self.dtype == torch.float16
+            else "Check the weights and the pixel values for NaN, or load with dtype='float32'."
+        )
+        raise NumericalError(f"The logits overflowed or are NaN in {self.dtype}. {remedy}")

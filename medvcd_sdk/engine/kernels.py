@@ -1,0 +1,71 @@
+"""Matrix products for the few rows of a decoding step.
+
+On some processors `F.linear` reads the weights at half the speed for 2 to 64 rows that it does for
+one, and `W @ x.T` does not. Which is quicker is measured once a process, on the model's weights.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+_MOST_ROWS = 64
+_SMALLEST_WEIGHT = 2**16
+# More than a processor's cache holds, as in a real step.
+_SAMPLE_BYTES = 48 * 2**20
+_weights_first_wins: dict[tuple[int, int], bool] = {}
+
+
+def plain_linears(model: nn.Module) -> list[nn.Linear]:
+    """The float32 linear layers on the CPU that nothing has quantised, wrapped or offloaded."""
+    return [
+        module
+        for module in model.modules()
+        if type(module) is nn.Linear
+        and "forward" not in vars(module)
+        and type(module.weight) is nn.Parameter
+        and (module.weight.dtype, module.weight.device.type) == (torch.float32, "cpu")
+        and module.weight.numel() >= _SMALLEST_WEIGHT
+    ]
+
+
+def weights_first(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous()
+    return (product if bias is None else product.add_(bias)).view(*x.shape[:-1], -1)
+
+
+def _measure(rows: int, weights: Sequence[Tensor]) -> bool:
+    inputs = {weight.shape[1]: weight.new_ones(rows, weight.shape[1]) for weight in weights}
+
+    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        start = time.perf_counter()
+        for weight in weights:
+            product(inputs[weight.shape[1]], weight)
+        return time.perf_counter() - start
+
+    stock, ours = zip(*[(seconds(linear), seconds(weights_first)) for _ in range(2)], strict=True)
+    # The margin keeps noise from changing the choice, and so the rounding, between processes.
+    return bool(min(ours) < 0.9 * min(stock))
+
+
+def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
+    sizes = accumulate(layer.weight.nbytes for layer in linears)
+    sample = [m.weight for m, size in zip(linears, sizes, strict=True) if size <= _SAMPLE_BYTES]
+    sample = sample or [layer.weight for layer in linears[:1]]
+
+    def forward(layer: nn.Linear, x: Tensor) -> Tensor:
+        rows = x.numel() // x.shape[-1]
+        if 1 < rows <= _MOST_ROWS:
+            kind = (rows > 8, sample[0].shape[1])
+            if kind not in _weights_first_wins:
+                _weights_first_wins[kind] = _measure(16 if rows > 8 else 4, sample)
+            if _weights_first_wins[kind]:
+                return weights_first(x, layer.weight, layer.bias)
+        return linear(x, layer.weight, layer.bias)
+
+    for layer in linears:
+        vars(layer)["forward"] = partial(forward, layer)

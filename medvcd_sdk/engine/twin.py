@@ -1,0 +1,80 @@
+"""A private copy of a model's modules that shares its weights.
+
+Every hook goes on the twin. The user's model is never touched, so nothing can be left on it, and
+calls in other threads see neither our hooks nor our rotary offsets.
+"""
+
+from collections import OrderedDict
+from functools import partial, update_wrapper
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CONTAINERS = (dict, OrderedDict, set)
+
+
+class Twin:
+    def __init__(self, model: nn.Module) -> None:
+        self._pairs: dict[int, tuple[nn.Module, nn.Module]] = {}
+        self.model: Any = self._copy(model)
+        for _, twin in self._pairs.values():
+            for name, value in vars(twin).items():
+                if callable(value):
+                    vars(twin)[name] = self._rebind(value)
+
+    def _copy(self, module: Any) -> Any:
+        if module is None or isinstance(module, torch.jit.ScriptModule):
+            return module
+        # What `torch.compile` made would go on calling the original.
+        module = module._modules.get("_orig_mod", module)
+        if id(module) not in self._pairs:
+            twin = object.__new__(type(module))
+            self._pairs[id(module)] = module, twin
+            state = {k: v.copy() if type(v) in _CONTAINERS else v for k, v in vars(module).items()}
+            state.pop("_compiled_call_impl", None)
+            state["_modules"] = {name: self._copy(m) for name, m in module._modules.items()}
+            vars(twin).update(state)
+        return self._pairs[id(module)][1]
+
+    def _rebind(self, value: Any, closures: bool = True) -> Any:
+        """Point a callable that accelerate, PEFT or the user set on a module at the twin."""
+        if isinstance(value, nn.Module):
+            return self._pairs.get(id(value), (value, value))[1]
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self._rebind(value.__self__, closures=False))
+        if isinstance(value, partial):
+            args = map(self._rebind, value.args)
+            rebound = partial(self._rebind(value.func, closures=False), *args, **value.keywords)
+            vars(rebound).update(vars(value))
+            return rebound
+        if isinstance(value, FunctionType) and value.__closure__ and closures:
+            if hasattr(value, "_torchdynamo_orig_callable"):
+                return self._rebind(value._torchdynamo_orig_callable)
+            cells = tuple(map(self._rebind_cell, value.__closure__))
+            function = FunctionType(value.__code__, value.__globals__, None, None, cells)
+            function.__defaults__, function.__kwdefaults__ = (
+                value.__defaults__,
+                value.__kwdefaults__,
+            )
+            return update_wrapper(function, value)
+        return value
+
+    def _rebind_cell(self, cell: CellType) -> CellType:
+        rebound = self._rebind(cell.cell_contents, closures=False)
+        return cell if rebound is cell.cell_contents else CellType(rebound)
+
+    def residue(self, root: nn.Module) -> dict[tuple[str, str], Tensor]:
+        """The tensors that running left on the modules, such as Qwen's rotary offsets."""
+        originals = {id(twin): vars(module) for module, twin in self._pairs.values()}
+        return {
+            (path, name): value
+            for path, twin in root.named_modules()
+            for name, value in vars(twin).items()
+            if type(value) is Tensor and value is not originals.get(id(twin), {}).get(name)
+        }
+
+    def release(self) -> None:
+        for _, twin in self._pairs.values():
+            vars(twin).clear()

@@ -1,0 +1,152 @@
+"""Med-VCD (arXiv 2512.01922). docs/method.md gives the reasons for each reading of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from medvcd_sdk.errors import OptionError
+from medvcd_sdk.ops import MASKED
+from medvcd_sdk.ops.calibration import calibrate, sink_weights
+from medvcd_sdk.ops.clustering import density_peaks, merge_shares
+from medvcd_sdk.ops.contrast import contrast, random_subset
+from medvcd_sdk.ops.selection import least_salient, vats_scores, visual_saliency
+from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need, Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class MedVCD(Method):
+    """Token selection, sink calibration and a sparse contrast, in one pass."""
+
+    name = "medvcd"
+
+    alpha: float = 0.3
+    """Strength of the contrast (Eq. 6). 0 turns it off, with its cutoff."""
+    beta: float = 0.1
+    """Strength of SAC (Eq. 7). 0 turns it off."""
+    saliency_weight: float = 0.1
+    """λ in Eq. 4."""
+    keep_ratio: float = 0.8
+    """The share of keys that VATS keeps. 1 turns it off."""
+    mask_ratio: float = 0.5
+    """The share of visual tokens hidden from the contrast row."""
+    plausibility: float = 0.1
+    stop_layer: int | None = None
+    """Layers that the contrast row passes: None is all, 0 the pooled embeddings."""
+    refresh_every: int = 32
+    """Steps between selections. The paper's is 1."""
+    seed: int = 0
+    clusters: int = 8
+    """Slots that the pruned keys of each head merge into. 0 drops them."""
+    calibrate_on: Literal["weights", "logits"] = "weights"
+    rank_by: Literal["weights", "logits"] = "weights"
+    """"logits" is Eq. 4 as printed. It ruins a model, and is here only for study."""
+
+    def __post_init__(self) -> None:
+        for setting in ("alpha", "beta", "saliency_weight"):
+            self.require(setting, 0)
+        for setting in ("mask_ratio", "plausibility"):
+            self.require(setting, 0, 1)
+        self.require("keep_ratio", 0, 1, above=True)
+        self.require("refresh_every", 1, whole=True)
+        self.require("seed", 0, 2**63, whole=True)
+        self.require("clusters", 0, 1024, whole=True)
+        if self.stop_layer is not None:
+            self.require("stop_layer", 0, whole=True)
+        for setting in ("calibrate_on", "rank_by"):
+            if (value := getattr(self, setting)) not in ("weights", "logits"):
+                raise OptionError(f"{setting}={value!r} is neither 'weights' nor 'logits'.")
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        needs = {Need.CONTRAST_ROW} if self.alpha else set()
+        if self.beta or self.keep_ratio < 1:
+            needs |= {Need.ATTENTION, Need.HISTORY}
+        return frozenset(needs)
+
+    @property
+    def cutoff(self) -> float:
+        return self.plausibility if self.alpha else 0.0
+
+    def parts(self) -> Sequence[str]:
+        on = {"VATS": self.keep_ratio < 1, "SAC": self.beta, "contrast": self.alpha}
+        return [part for part in on if on[part]]
+
+    def refreshes(self, step: int) -> bool:
+        return self.keep_ratio < 1 and step % self.refresh_every == 0
+
+    def contrast_row(self) -> ContrastRow:
+        hide = partial(random_subset, ratio=self.mask_ratio, seed=self.seed)
+        return ContrastRow(hide, self.stop_layer)
+
+    def score(self, step: Step) -> Tensor:
+        if step.contrast is None:
+            return step.logits
+        return contrast(step.logits, step.contrast, self.alpha)
+
+    def attend(self, attention: Attention) -> Mix:
+        assert attention.received is not None
+        logits = attention.logits
+        sac = partial(calibrate, beta=self.beta, on_logits=self.calibrate_on == "logits")
+        if self.beta:
+            logits = sac(logits, sink_weights(attention.received, attention.mask))
+        if self.keep_ratio == 1 or attention.visual is None:
+            return Mix(logits.softmax(-1))
+        if attention.refresh:
+            self._select(attention)
+        logits = logits + attention.per_key("pruned").unsqueeze(2)
+        if not self.clusters:
+            return Mix(logits.softmax(-1))
+        memory = attention.memory
+        merged = attention.logits_for(memory["keys"])
+        if attention.position_bias is not None:
+            merged = merged + memory["position_bias"]
+        # A merged slot is no sink, and stands for as many keys as it holds.
+        merged = sac(merged, merged.new_zeros(())) + memory["log_size"]
+        weights = torch.cat([logits, merged], -1).softmax(-1)
+        kept = logits.shape[-1]
+        return Mix(weights[..., :kept], weights[..., kept:] @ memory["values"])
+
+    def _select(self, attention: Attention) -> None:
+        """Choose the keys to prune until the next refresh, and merge them."""
+        assert attention.received is not None
+        # Cross-attention keys attend to nothing; the attention that they receive stands in.
+        seen = attention.received.mean(2) if attention.to_image is None else attention.to_image
+        scores = vats_scores(
+            attention.weights if self.rank_by == "weights" else attention.logits,
+            visual_saliency(seen, attention.visible),
+            self.saliency_weight,
+        )
+        index, valid = least_salient(scores, attention.visible, attention.own, self.keep_ratio)
+        penalty = (valid * MASKED).to(scores.dtype).expand_as(index)
+        attention.per_key("pruned").zero_().scatter_(-1, index, penalty)
+        if not self.clusters:
+            return
+        keys, values = (
+            states.take_along_dim(index.unsqueeze(-1), 2).to(scores.dtype)
+            for states in (attention.keys, attention.values)
+        )
+        members = density_peaks(keys, valid, self.clusters)
+        shares = merge_shares(members, scores.gather(-1, index).where(valid, 0))
+        attention.memory.update(
+            keys=(shares @ keys).to(attention.keys.dtype),
+            values=shares @ values,
+            log_size=members.sum(-1).to(scores.dtype).log().clamp(min=MASKED).unsqueeze(2),
+        )
+        if attention.position_bias is not None:
+            bias = attention.position_bias.take_along_dim(index.unsqueeze(2), -1)
+            attention.memory["position_bias"] = bias.to(scores.dtype) @ shares.mT
+
+
+@dataclass(frozen=True, kw_only=True)
+class MedVCDPaper(MedVCD):
+    """Med-VCD as the paper configures it: embedding contrast, SAC on logits, 2 beams."""
+
+    name = "medvcd-paper"
+    generation_defaults: ClassVar[Mapping[str, Any]] = {"num_beams": 2}
+
+    stop_layer: int | None = 0
+    calibrate_on: Literal["weights", "logits"] = "logits"

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from medvcd_sdk.plugin.method import Method, Need
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plain(Method):
+    """The model's own decoding."""
+
+    name = "plain"
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        return frozenset()

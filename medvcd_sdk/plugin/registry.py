@@ -1,0 +1,167 @@
+"""Finds the installed plugins, and the adapter, loader or method for a job."""
+
+import dataclasses
+import difflib
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pluggy
+
+from medvcd_sdk.errors import (
+    CheckpointError,
+    MedVCDError,
+    OptionError,
+    PluginWarning,
+    UnsupportedError,
+)
+from medvcd_sdk.plugin import hookspecs
+from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.loader import Checkpoint, Loader
+from medvcd_sdk.plugin.method import Method
+
+MethodSpec = str | os.PathLike[str] | Method | type[Method]
+Matcher = TypeVar("Matcher", type[Adapter], type[Loader])
+
+_OWN = "medvcd-sdk"
+_SETTINGS_LIMIT = 16 * 2**20
+
+
+class Registry:
+    """What the plugins registered. A broken or clashing one is named, and the rest still load."""
+
+    def __init__(self, entries: Iterable[EntryPoint]) -> None:
+        self.adapters: dict[str, type[Adapter]] = {}
+        self.loaders: dict[str, type[Loader]] = {}
+        self.methods: dict[str, type[Method]] = {}
+        self.owners: dict[type, str] = {}
+        self.problems: list[str] = []
+        # Ours go first, so that no plugin can displace a built-in.
+        for entry in sorted(entries, key=lambda e: (_owner(e) != _OWN, _owner(e), e.name)):
+            try:
+                self._add(_owner(entry), entry.load())
+            except Exception as error:
+                self._report(f"Plugin {_owner(entry)!r} is broken and was skipped: {error!r}.")
+
+    def _add(self, owner: str, plugin: object) -> None:
+        # A manager each, so that a failure has one suspect and entry-point names cannot clash.
+        manager = pluggy.PluginManager(hookspecs.PROJECT)
+        manager.add_hookspecs(hookspecs)
+        manager.register(plugin, name=owner)
+        manager.check_pending()
+        if not manager.get_hookcallers(plugin):
+            raise TypeError("it has no function marked with @medvcd_sdk.hookimpl")
+        found: list[tuple[dict[str, Any], Any]] = []
+        for kind, base in (("adapters", Adapter), ("loaders", Loader), ("methods", Method)):
+            classes: list[Any] = []
+            getattr(manager.hook, f"medvcd_register_{kind}")(register=classes.append)
+            for cls in classes:
+                if not (isinstance(cls, type) and issubclass(cls, base) and hasattr(cls, "name")):
+                    raise TypeError(f"{cls!r} is not a subclass of {base.__name__} with a name")
+                found.append((getattr(self, kind), cls))
+        for table, cls in found:
+            if table.setdefault(cls.name, cls) is cls:
+                self.owners[cls] = owner
+            else:
+                first = self.owners[table[cls.name]]
+                self._report(
+                    f"{first!r} and {owner!r} both register {cls.name!r}; the first is used. "
+                    "Uninstall one, or rename its class."
+                )
+
+    def _report(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+            warnings.warn(problem, PluginWarning, stacklevel=2)
+
+    def best_match(self, classes: Iterable[Matcher], subject: Any) -> Matcher | None:
+        for cls in sorted(classes, key=lambda cls: -cls.priority):
+            try:
+                if cls.matches(subject):
+                    return cls
+            except MedVCDError:
+                raise
+            except Exception as error:
+                owner = self.owners[cls]
+                self._report(f"{cls.name!r} of plugin {owner!r} failed and was skipped: {error!r}.")
+        return None
+
+
+def _owner(entry: EntryPoint) -> str:
+    return entry.dist.name if entry.dist else entry.name
+
+
+@cache
+def registry() -> Registry:
+    return Registry(entry_points(group=hookspecs.PROJECT))
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> OptionError:
+    """The error for a name that is not among `known`."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return OptionError(f"Unknown {what} {name!r}.{hint} Known: {', '.join(names) or 'none'}.")
+
+
+def find_adapter(model: Any, wanted: str | type[Adapter] | None = None) -> type[Adapter]:
+    adapters = registry().adapters
+    if isinstance(wanted, type) and issubclass(wanted, Adapter):
+        return wanted
+    if wanted is not None:
+        if wanted not in adapters:
+            raise unknown("adapter", wanted, adapters)
+        return adapters[wanted]
+    if (found := registry().best_match(adapters.values(), model)) is None:
+        raise UnsupportedError(
+            f"No adapter finds visual tokens in {type(model).__name__}. If it is a text-only "
+            "model, there is no image to contrast; otherwise pass `adapter=` (docs/plugins.md)."
+        )
+    return found
+
+
+def find_loader(checkpoint: Checkpoint) -> type[Loader]:
+    if (found := registry().best_match(registry().loaders.values(), checkpoint)) is None:
+        kind = checkpoint.config.get("model_type")
+        cause = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
+        raise CheckpointError(
+            f"{checkpoint.source!r} {cause}, which no loader knows as a vision-language model. "
+            "Text-only models and remote code are not supported; `medvcd list` shows the loaders."
+        )
+    return found
+
+
+def read_settings(spec: MethodSpec) -> dict[str, Any]:
+    """The contents of a file from `medvcd tune`, or {} if `spec` does not name one."""
+    if not isinstance(spec, os.PathLike) and not (isinstance(spec, str) and spec.endswith(".json")):
+        return {}
+    try:
+        path = Path(spec).expanduser()
+        if path.stat().st_size > _SETTINGS_LIMIT:
+            raise ValueError(f"it is larger than {_SETTINGS_LIMIT >> 20} MiB")
+        settings = json.loads(path.read_bytes())
+        return {**settings, "method": str(settings["method"]), "options": {**settings["options"]}}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise OptionError(
+            f'{spec} is not a settings file, a JSON object with "method" and "options": '
+            f"{error!r}. `medvcd tune` writes one."
+        ) from None
+
+
+def make_method(spec: MethodSpec, **options: Any) -> Method:
+    """A method from its name, class, instance or settings file, with `options` on top."""
+    if settings := read_settings(spec):
+        spec, options = settings["method"], settings["options"] | options
+    base: Any = registry().methods.get(spec) if isinstance(spec, str) else spec
+    if not (isinstance(base, Method) or (isinstance(base, type) and issubclass(base, Method))):
+        raise unknown("method", spec, registry().methods)
+    known = [field.name for field in dataclasses.fields(base)]
+    for option in options:
+        if option not in known:
+            raise unknown(f"option of {base.name}:", option, known)
+    return dataclasses.replace(base, **options) if isinstance(base, Method) else base(**options)

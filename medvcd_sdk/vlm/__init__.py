@@ -1,0 +1,1 @@
+"""A model together with its prompts: `load(...)` and `.ask(...)`."""

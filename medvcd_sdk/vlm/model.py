@@ -1,0 +1,131 @@
+"""What `load` returns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from medvcd_sdk.engine.encodings import EncodingCache, model_stamp
+from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.plugin.loader import Prompter
+from medvcd_sdk.plugin.registry import MethodSpec, make_method, read_settings
+from medvcd_sdk.vlm.answer import Answer, Question
+from medvcd_sdk.vlm.batching import batches
+from medvcd_sdk.vlm.choices import check_threshold, spellings
+from medvcd_sdk.vlm.prefixes import Prefixes
+from medvcd_sdk.vlm.replies import Replier
+from medvcd_sdk.vlm.streaming import stream
+from medvcd_sdk.vlm.text import Text
+
+ABSTENTION = "I am not sure enough to answer."
+CACHE_BYTES = 2**30
+
+
+class VLM:
+    """A wrapped model with its prompt template. One instance may serve many threads."""
+
+    def __init__(
+        self,
+        wrapped: Wrapped,
+        prompter: Prompter,
+        threshold: float | None = None,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
+        check_threshold(threshold)
+        self.wrapped, self.prompter, self.threshold = wrapped, prompter, threshold
+        self.text = Text(prompter)
+        self._encodings = wrapped.encodings = EncodingCache(cache_bytes // 4)
+        self._prefixes = Prefixes(cache_bytes - cache_bytes // 4)
+        self._stamp = model_stamp(self.model)
+
+    @property
+    def model(self) -> Any:
+        """The bare model."""
+        return self.wrapped.unwrapped
+
+    def clear_caches(self) -> None:
+        """Forget every encoded image and prompt prefix."""
+        self._encodings.clear()
+        self._prefixes.clear()
+
+    def replier(self, method: MethodSpec | None = None) -> Replier:
+        """The machinery behind `ask`, under `method` or the one given to `load`."""
+        if (stamp := model_stamp(self.model)) != self._stamp:
+            self.clear_caches()
+            self._stamp = stamp
+        wrapped = self.wrapped
+        if method is not None:
+            with self.text.lock:
+                chosen = make_method(method).with_tokenizer(self.prompter.tokenizer)
+            wrapped = wrapped.with_method(chosen)
+        return Replier(wrapped, self.text, self._prefixes)
+
+    def ask(
+        self,
+        image: Any,
+        question: str,
+        *,
+        choices: Sequence[str] | None = None,
+        examples: Sequence[tuple[Any, str, str]] = (),
+        **settings: Any,
+    ) -> Answer:
+        """Answer a question about an image, a list of images or None. Settings: `ask_batch`."""
+        return self.ask_batch([Question(image, question, choices, examples)], **settings)[0]
+
+    def ask_batch(
+        self,
+        questions: Sequence[Question | tuple[Any, str]],
+        *,
+        method: MethodSpec | None = None,
+        threshold: float | None = None,
+        constrain: bool = True,
+        batch_size: int = 8,
+        on_progress: Callable[[int], None] | None = None,
+        **settings: Any,
+    ) -> list[Answer]:
+        """The answers, in order. Questions on one image share its encoding and its prefix.
+
+        A question with choices is answered by the likeliest, or with `constrain=False` by a free
+        reply beside their probabilities. An answer whose confidence is below `threshold` becomes
+        an abstention. Other settings go to `generate`, and `seed` fixes its sampling.
+        """
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise OptionError(f"batch_size={batch_size!r} is not a whole number above 0.")
+        if threshold is None:
+            threshold = self.threshold if method is None else read_settings(method).get("threshold")
+        check_threshold(threshold)
+        replier = self.replier(method)
+        asked = [q if isinstance(q, Question) else Question(*q) for q in questions]
+        ways = [None if q.choices is None else spellings(self.text, q.choices) for q in asked]
+        answers: dict[int, Answer] = {}
+        for batch in batches(asked, batch_size):
+            conversations = self.text.conversations([asked[index] for index in batch])
+            replies = replier.reply(conversations, [ways[i] for i in batch], settings, constrain)
+            answers.update(zip(batch, replies, strict=True))
+            if on_progress:
+                on_progress(len(batch))
+        return [
+            replace(answer, text=ABSTENTION, abstained=True)
+            if answer.confidence < (threshold or 0)
+            else answer
+            for _, answer in sorted(answers.items())
+        ]
+
+    def stream(self, image: Any, question: str, **settings: Any) -> Iterator[str]:
+        """The text of `ask`, as it is written."""
+        replier = self.replier(settings.get("method"))
+        search = {**replier.wrapped.method.generation_defaults, **settings}
+        refused = {
+            "beams; pass num_beams=1": search.setdefault("num_beams", 1) > 1,
+            "`choices`": "choices" in search,
+            "`stopping_criteria`": "stopping_criteria" in search,
+            "a threshold, as text once shown cannot be withdrawn; pass threshold=0": search.get(
+                "threshold", self.threshold
+            ),
+        }
+        for what, asked in refused.items():
+            if asked:
+                raise UnsupportedError(f"An answer cannot be streamed with {what}.")
+        ask = partial(self.ask, image, question, **{"threshold": 0, **search})
+        return stream(ask, self.text, replier.stop_strings(settings))

@@ -1,0 +1,77 @@
+"""Reads the part of a prompt that ends with its images once, for all questions and methods."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache, DynamicLayer, GenerationMixin
+
+from medvcd_sdk.engine.caches import fork
+from medvcd_sdk.engine.encodings import Store, bytes_in, content_key
+from medvcd_sdk.engine.tokens import map_tokens, media_of
+from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.plugin.method import Need
+
+Inputs = dict[str, Any]
+
+
+def _size(cache: Any) -> int:
+    carry = cache.medvcd_carry
+    layers = [(layer.keys, layer.values) for layer in cache.layers]
+    return bytes_in((layers, [m.per_key for m in carry.history], carry.embeddings, carry.media))
+
+
+class Prefixes(Store):
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit, _size)
+
+    @staticmethod
+    def serve(wrapped: Wrapped) -> bool:
+        """Whether a prefix's cache is the same whatever follows it, and however that is padded."""
+        adapter, method = wrapped.adapter, wrapped.method
+        model = adapter.model
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        return (
+            Need.BRANCH not in method.needs
+            and method.search() is None
+            and type(model).generate is GenerationMixin.generate
+            and not (adapter.lacks(Need.HISTORY) or adapter.lacks(Need.IMAGE_IN_PROMPT))
+            and rope.get("rope_type") != "longrope"
+            and all(
+                type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers
+            )
+        )
+
+    def batch(self, wrapped: Wrapped, rows: Sequence[Inputs]) -> Inputs | None:
+        """One batch on a cached prefix, from single prompts; None if they do not share one."""
+        adapter = wrapped.adapter
+        names = adapter.per_token_inputs
+        visual = adapter.visual_tokens(rows[0])[0].nonzero()
+        # Token types mark spans that see ahead, such as PaliGemma's whole prompt.
+        if not len(visual) or "token_type_ids" in rows[0]:
+            return None
+        end = int(visual[-1]) + 1
+
+        def key(row: Inputs) -> bytes:
+            return content_key(row["input_ids"][:, :end], media_of(adapter, row))
+
+        keys = {key(row) for row in rows}
+        if len(keys) > 1 or any(row["input_ids"].shape[1] <= end for row in rows):
+            return None
+        prefix = map_tokens(rows[0], names, lambda value: value[:, : end + 1])
+        cache = self.get(keys.pop(), lambda: wrapped.prefill(**prefix))
+        if not cache.medvcd_carry.causal:
+            return None
+
+        def join(name: str) -> Tensor:
+            # Padding goes between prefix and question, which keeps the prefix in one place.
+            filler = int(rows[0][name][0, -1]) if name == "input_ids" else 0
+            tails = [row[name][0, end:] for row in rows]
+            padded = pad_sequence(
+                tails, batch_first=True, padding_value=filler, padding_side="left"
+            )
+            return torch.cat([torch.cat([row[name][:, :end] for row in rows]), padded], 1)
+
+        return {name: join(name) for name in names if name in rows[0]} | {"cache": fork(cache)}

@@ -1,0 +1,43 @@
+"""An answer's text, piece by piece."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from medvcd_sdk.vlm.answer import Answer
+from medvcd_sdk.vlm.text import Text
+
+
+def stream(ask: Callable[..., Answer], text: Text, stops: Sequence[str]) -> Iterator[str]:
+    """Run `ask(stopping_criteria=...)` in a thread, which ends when the iterator is dropped."""
+    tokens: SimpleQueue[int | None] = SimpleQueue()
+    abandoned = threading.Event()
+
+    def report(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        tokens.put(int(input_ids[0, -1]))
+        return torch.full((1,), abandoned.is_set(), device=input_ids.device)
+
+    # Text that may yet turn out to start a stop string is held back.
+    held = max(map(len, stops), default=0)
+    ids: list[int] = []
+    shown = 0
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, stopping_criteria=[report])
+        answer.add_done_callback(lambda _: tokens.put(None))
+        try:
+            for token in iter(tokens.get, None):
+                ids.append(token)
+                so_far = text.decode(ids).rstrip("\ufffd").lstrip()
+                settled = so_far[: max(0, len(so_far) - held)].rstrip()
+                if len(settled) > shown and not any(stop in so_far for stop in stops):
+                    yield settled[shown:]
+                    shown = len(settled)
+            if rest := answer.result().text[shown:]:
+                yield rest
+        finally:
+            abandoned.set()

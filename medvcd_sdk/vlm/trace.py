@@ -1,0 +1,70 @@
+"""Records the probability of each token that a search picks, without keeping every step's logits."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
+
+from medvcd_sdk.plugin.method import Step
+
+
+class Evidence(NamedTuple):
+    log_probability: float
+    image_dependence: float | None
+
+
+class Trace:
+    def __init__(self, prompts: int) -> None:
+        self.prompts = prompts
+        self.start: int | None = None
+        """The column of the first new token."""
+        self.first: Tensor
+        """The first token's log-probabilities: (prompts, vocabulary)."""
+        self._seen: dict[tuple[int, int], Evidence] = {}
+
+    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """`given`, with this trace's observers added."""
+        return given | {
+            "on_step": self._on_step,
+            "logits_processor": LogitsProcessorList(
+                [*(given.get("logits_processor") or []), self._before_search]
+            ),
+            "stopping_criteria": StoppingCriteriaList(
+                [*(given.get("stopping_criteria") or []), self._after_search]
+            ),
+        }
+
+    def evidence(self, prompt: int, tokens: list[int]) -> list[Evidence]:
+        return [self._seen[prompt, hash(tuple(tokens[: n + 1]))] for n in range(len(tokens))]
+
+    def _on_step(self, step: Step, scored: Tensor) -> None:
+        self._scored = scored.log_softmax(-1)
+        self._dependence = None
+        if step.contrast is not None:
+            self._dependence = step.logits.log_softmax(-1) - step.contrast.log_softmax(-1)
+
+    def _before_search(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.start is None:
+            self.start = input_ids.shape[1]
+            self.first = self._scored[:: len(input_ids) // self.prompts]
+        self._rows = {key: row for row, key in enumerate(self._keys(input_ids))}
+        return scores
+
+    def _after_search(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        # Beam search shows its candidates here, in an order of its own.
+        parents = [self._rows[key] for key in self._keys(input_ids[:, :-1])]
+        tokens = input_ids[:, -1].tolist()
+        dependence = self._dependence
+        found = zip(
+            self._scored[parents, tokens].tolist(),
+            [None] * len(tokens) if dependence is None else dependence[parents, tokens].tolist(),
+            strict=True,
+        )
+        self._seen.update(zip(self._keys(input_ids), map(Evidence._make, found), strict=True))
+        return torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
+
+    def _keys(self, input_ids: Tensor) -> list[tuple[int, int]]:
+        each = len(input_ids) // self.prompts
+        rows = input_ids[:, self.start :].tolist()
+        return [(row // each, hash(tuple(tokens))) for row, tokens in enumerate(rows)]

@@ -1,0 +1,233 @@
+import gc
+import logging
+import math
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+import torch
+
+from medvcd_sdk import MedVCDError, Question, load
+from medvcd_sdk.errors import CheckpointError, InputError, NoImageWarning, OptionError
+from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.vlm.model import ABSTENTION
+
+SHORT = {"max_new_tokens": 6}
+
+
+@pytest.fixture(scope="module")
+def vlm(smolvlm_folder):
+    return load(smolvlm_folder)
+
+
+def directly(vlm, images, text, method="medvcd", **settings):
+    """The same question through `generate`, with none of `ask`'s caches."""
+    inputs = vlm.prompter.encode([[Turn(images, text)]])
+    output = vlm.wrapped.with_method(method).generate(
+        **inputs, **SHORT | settings, return_dict_in_generate=True, output_logits=True
+    )
+    return output.sequences[0, inputs["input_ids"].shape[1] :].tolist(), output
+
+
+@pytest.mark.parametrize("method", ["plain", "medvcd", "medvcd-paper"])
+def test_ask_and_its_batches_equal_generate(vlm, method):
+    one, two, three = (tiny.picture(seed) for seed in range(3))
+    asked = [
+        ([one], "Is it?"),
+        ([two], "Why"),
+        ([one], "A longer question?"),
+        ([three, one], "Both?"),
+    ]
+    together = vlm.ask_batch(asked, method=method, **SHORT)
+    for (images, text), answer in zip(asked, together, strict=True):
+        tokens, output = directly(vlm, images, text, method)
+        assert answer.token_ids == vlm.ask(images, text, method=method, **SHORT).token_ids == tokens
+        rows = output.beam_indices[0] if "beam_indices" in output else [0] * len(tokens)
+        steps = zip(output.logits, rows, tokens, strict=True)
+        expected = [float(logits[row].softmax(-1)[token]) for logits, row, token in steps]
+        assert answer.probabilities == pytest.approx(expected, abs=1e-4)
+        assert (answer.method, answer.stop_reason) == (method, "length")
+        assert (answer.image_dependence is None) == (method == "plain")
+
+
+def test_an_image_is_read_once_for_all_questions_and_methods(smolvlm_folder):
+    vlm, lengths, encodings = load(smolvlm_folder), [], []
+    vlm.model.model.vision_model.register_forward_hook(lambda *_: encodings.append(1))
+    vlm.model.model.text_model.norm.register_forward_hook(
+        lambda m, a, out: lengths.append(out.shape[1])
+    )
+    for method in ("plain", "medvcd", "medvcd-paper"):
+        vlm.ask_batch([(tiny.picture(), text) for text in "abc"], method=method, max_new_tokens=1)
+    assert len(encodings) == 1
+    assert len(lengths) == 4
+    before = vlm.ask(tiny.picture(), "a", **SHORT)
+    with torch.no_grad():
+        next(vlm.model.model.connector.parameters()).neg_()
+    assert vlm.ask(tiny.picture(), "a", **SHORT).probabilities != before.probabilities
+
+
+def test_choices_are_scored_from_the_methods_logits(vlm):
+    image, encode = tiny.picture(), vlm.prompter.tokenizer.encode
+    first = directly(vlm, [image], "Is it?")[1].logits[0][0].softmax(-1)
+    yes, no = (
+        sum(float(first[encode(s + w)[0]]) for s in ("", " ") for w in (word, word.title()))
+        for word in ("yes", "no")
+    )
+    answer = vlm.ask(image, "Is it?", choices=["yes", "no"])
+    assert answer.choices == pytest.approx(
+        {"yes": yes / (yes + no), "no": no / (yes + no)}, abs=1e-4
+    )
+    assert (answer.text, answer.stop_reason) == ("yes" if yes > no else "no", "choice")
+    free = vlm.ask(image, "Is it?", choices=["yes", "no"], constrain=False, **SHORT)
+    assert free.choices == pytest.approx(answer.choices)
+    assert free.text == vlm.ask(image, "Is it?", **SHORT).text
+    unsure = vlm.ask(image, "Is it?", choices=["yes", "no"], threshold=answer.confidence + 1e-6)
+    assert (unsure.abstained, unsure.text, unsure.choices) == (True, ABSTENTION, answer.choices)
+
+
+def test_choices_of_several_tokens_use_the_whole_likelihood(vlm):
+    image = tiny.picture()
+    inputs = vlm.prompter.encode([[Turn([image], "Which?")]])
+
+    def likelihood(text):
+        ids = vlm.prompter.tokenizer.encode(text)
+        whole = torch.cat([inputs["input_ids"], torch.tensor([ids])], 1)
+        logits = vlm.model(whole, pixel_values=inputs["pixel_values"]).logits[0, -len(ids) - 1 : -1]
+        return math.exp(logits.log_softmax(-1)[range(len(ids)), ids].sum().item())
+
+    ct, mr = (likelihood(word) + likelihood(" " + word) for word in ("CT", "MR"))
+    answer = vlm.ask(image, "Which?", choices=["CT", "MR"], method="plain")
+    assert answer.choices["CT"] == pytest.approx(ct / (ct + mr), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "typed", ["<image>", "<end_of_utterance>", "<<image>image>", "<row_1_col_1>"]
+)
+def test_a_typed_special_token_stays_text(vlm, typed):
+    def special(text):
+        ids = vlm.text.encode(vlm.text.conversations([Question(tiny.picture(), text)]))["input_ids"]
+        return [i for i in ids[0].tolist() if i in vlm.prompter.tokenizer.added_tokens_decoder]
+
+    assert special(f"What is {typed}?") == special("What is it?")
+    assert vlm.ask(tiny.picture(), typed, **SHORT).token_ids
+
+
+def test_stop_reasons(vlm):
+    whole = vlm.ask(tiny.picture(), "Why?", max_new_tokens=24)
+    cut = next(
+        n
+        for n in range(2, 24)
+        if whole.tokens[n].isalnum() and whole.tokens[n] not in whole.tokens[:n]
+    )
+    ended = vlm.ask(tiny.picture(), "Why?", eos_token_id=whole.token_ids[cut])
+    assert (ended.stop_reason, ended.token_ids) == ("end", whole.token_ids[:cut])
+    stopped = vlm.ask(tiny.picture(), "Why?", stop_strings=whole.tokens[cut])
+    assert (stopped.stop_reason, stopped.text) == ("stop_string", ended.text)
+
+
+def test_a_stream_gives_the_answer_and_stops_when_abandoned(vlm):
+    assert "".join(vlm.stream(tiny.picture(), "Why?", max_new_tokens=20)) == str(
+        vlm.ask(tiny.picture(), "Why?", max_new_tokens=20)
+    )
+    threads, steps = threading.active_count(), []
+
+    def count(ids, scores):
+        steps.append(1)
+        return scores
+
+    long = {"min_new_tokens": 1500, "max_new_tokens": 1500, "logits_processor": [count]}
+    pieces = vlm.stream(tiny.picture(), "Why?", **long)
+    next(pieces)
+    pieces.close()
+    assert threading.active_count() == threads
+    assert len(steps) < 1500
+
+
+def test_threads_get_the_answers_that_they_get_alone(vlm):
+    def ask(n):
+        sampling = {"do_sample": True, "seed": n} if n % 2 else {}
+        return vlm.ask(tiny.picture(n % 3), "Why" + "?" * n, **SHORT, **sampling).token_ids
+
+    alone = [ask(n) for n in range(8)]
+    vlm.clear_caches()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, range(8))) == alone
+
+
+def test_no_image_is_plain_and_flagged(vlm):
+    with pytest.warns(NoImageWarning):
+        answer = vlm.ask(None, "Why?", **SHORT)
+    assert answer.method == "plain"
+    assert answer.token_ids == vlm.ask(None, "Why?", method="plain", **SHORT).token_ids
+
+
+@pytest.mark.parametrize(
+    ("question", "settings", "message"),
+    [
+        ("Jane Roe " * 300, {}, "context of 2,048"),
+        ("Jane Roe " * 200_000, {}, "1,000,000 characters"),
+        (" ", {}, "blank"),
+        ("Jane Roe \udcff", {}, "UTF-8"),
+        ("Jane Roe", {"choices": ["Jane Roe", "jane roe"]}, "differ only in case"),
+        ("Jane Roe", {"choices": "ab"}, "list of 2"),
+        ("Jane Roe", {"threshold": 80}, "threshold=80"),
+        ("Jane Roe", {"max_new_tokens": 0}, "max_new_tokens=0"),
+        ("Jane Roe", {"max_tokens": 5}, "max_tokens"),
+    ],
+    ids=range(9),
+)
+def test_errors_name_the_cause_and_not_the_patient(vlm, question, settings, message):
+    with pytest.raises((InputError, OptionError), match=message) as caught:
+        vlm.ask(tiny.picture(), question, **settings)
+    assert "Jane" not in str(caught.value)
+
+
+def test_a_folder_answers_offline_and_logs_no_text(smolvlm_folder, monkeypatch, caplog, capfd):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: pytest.fail("used the network"))
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    with caplog.at_level(logging.DEBUG), caplog.at_level(logging.DEBUG, "transformers"):
+        answer = load(smolvlm_folder).ask(tiny.picture(), "Is Jane Roe well?", max_new_tokens=16)
+    written = caplog.text + "".join(capfd.readouterr()) + repr(answer)
+    assert "Jane" not in written
+    assert answer.text not in written
+
+
+def test_memory_stays_flat_over_many_calls(smolvlm_folder):
+    vlm = load(smolvlm_folder, cache_bytes=400_000)
+
+    def held_after(calls):
+        for n in calls:
+            vlm.ask(tiny.picture(n), f"Question {n}?", max_new_tokens=1)
+        gc.collect()
+        tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor]
+        return sum(t.nbytes for t in tensors), len(gc.get_objects())
+
+    before, after = held_after(range(50)), held_after(range(50, 1050))
+    assert after[0] <= before[0] + 50_000
+    assert after[1] <= before[1] + 1000
+
+
+def test_bad_checkpoints_and_options_are_refused(smolvlm_folder, tmp_path):
+    with pytest.raises(CheckpointError, match="neither a folder"):
+        load(tmp_path / "absent")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(CheckpointError, match="'llama'"):
+        load(tmp_path)
+    for options in (
+        {"dtype": "int3"},
+        {"processor_kwargs": {"tiles": 1}},
+        {"parts": {"base": "x"}},
+    ):
+        with pytest.raises(MedVCDError, match="Unknown"):
+            load(smolvlm_folder, **options)
+
+
+def test_a_tuned_file_sets_method_and_threshold(smolvlm_folder, tmp_path):
+    path = tmp_path / "tuned.json"
+    path.write_text('{"method": "medvcd", "options": {"alpha": 1}, "threshold": 1}', "utf-8-sig")
+    vlm = load(smolvlm_folder, path, beta=0.2)
+    assert (vlm.wrapped.method.alpha, vlm.wrapped.method.beta) == (1, 0.2)
+    assert vlm.ask(tiny.picture(), "Is it?", choices=["yes", "no"]).abstained
