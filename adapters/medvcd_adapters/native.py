@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from medvcd_sdk.plugin.adapter import Adapter, Inputs
+from medvcd_adapters.towers import TowerAdapter
+from medvcd_sdk.plugin.adapter import Inputs
 
 _TOKEN_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
 
@@ -16,7 +17,7 @@ def visual_token_ids(config: Any) -> list[int]:
     return [value for name in _TOKEN_IDS if isinstance(value := getattr(config, name, None), int)]
 
 
-class TokenIdAdapter(Adapter):
+class TokenIdAdapter(TowerAdapter):
     """Models that mark each visual token of the prompt with an id from their config."""
 
     name = "token-id"

@@ -101,8 +101,9 @@ class Tap:
         visual = self.shared.per_key.get("visual")
         if visual is not None and visual.shape[1] != length:
             raise UnsupportedError(
-                f"The decoder reads {length} positions where the adapter located {visual.shape[1]}. "
-                "A model that inserts tokens, as prompt tuning does, needs its own adapter."
+                f"The decoder reads {length} positions where the adapter located "
+                f"{visual.shape[1]}. A model that inserts tokens, as prompt tuning does, needs its "
+                "own adapter."
             )
 
     def _mark(self, store: dict[str, Tensor], visual: Tensor) -> None:

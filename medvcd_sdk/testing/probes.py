@@ -35,7 +35,8 @@ def one_prompt(inputs: Mapping[str, Any]) -> Inputs:
 
 def run(model: Any, inputs: Inputs, **settings: Any) -> Any:
     """A few steps, with their logits as `.logits`: (rows, steps, vocabulary)."""
-    fixed = {"do_sample": False, "max_new_tokens": STEPS, "min_new_tokens": STEPS}
+    steps = settings.get("max_new_tokens", STEPS)
+    fixed = {"do_sample": False, "max_new_tokens": steps, "min_new_tokens": steps}
     output = model.generate(
         **inputs, **fixed | settings, return_dict_in_generate=True, output_logits=True
     )

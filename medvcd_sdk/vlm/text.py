@@ -73,7 +73,7 @@ class Text:
             return str(self.prompter.tokenizer.decode(ids, skip_special_tokens=True))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token's text. It is decoded after its neighbours, for spaces and split characters."""
+        """Each token's text. Its neighbours settle its space and any split character."""
         pieces = []
         for index in range(len(ids)):
             context = max(0, index - 4)

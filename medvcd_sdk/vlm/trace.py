@@ -1,4 +1,4 @@
-"""Records the probability of each token that a search picks, without keeping every step's logits."""
+"""Records the probability of each token that a search picks, and keeps no step's logits."""
 
 from typing import Any, NamedTuple
 

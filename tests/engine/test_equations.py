@@ -1,6 +1,7 @@
 """The fused engine against the plain float64 statement of the method."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -80,7 +81,5 @@ def test_state_follows_its_beam(model, preset):
             if tokens not in states:
                 states[tokens] = states[tokens[:-1]].then(tokens[-1])
             torch.testing.assert_close(found, states[tokens].scores.float(), atol=2e-5, rtol=0)
-    moves = sum(
-        [t[:-1] for t in now] != before for before, now in zip(beams, beams[1:], strict=False)
-    )
+    moves = sum([t[:-1] for t in now] != before for before, now in pairwise(beams))
     assert moves > 5

@@ -190,8 +190,8 @@ def test_a_second_turn_equals_a_fresh_run(model, method, turn, first):
     ids = torch.cat([earlier.sequences, more["input_ids"]], 1)
     pixels = torch.cat([row["pixel_values"] for row in (inputs, more) if "pixel_values" in row])
     fresh = run(wrapped, {"input_ids": ids, "pixel_values": pixels})
-    given = {"text": None, "pixels again": pixels, "new image": pixels[1:]}[turn]
-    again = run(wrapped, {"input_ids": ids, "pixel_values": given}, cache=earlier.cache)
+    given = {} if turn == "text" else {"pixel_values": pixels[-1:]}
+    again = run(wrapped, {"input_ids": ids, **given}, cache=earlier.cache)
     assert_close(logits(again), logits(fresh))
     assert again.cache is earlier.cache
 
