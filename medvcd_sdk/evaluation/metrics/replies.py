@@ -8,12 +8,13 @@ from string import ascii_uppercase
 _WHOLE_REPLIES = {
     phrase: verdict
     for verdict, phrases in {
-        "yes": "y|1|true|correct|present|positive|是|是的|有|包含",
-        "no": "n|0|false|incorrect|absent|negative|none|nope|not really|否|不是|没有|不包含",
+        "yes": "y|true|correct|present|positive|是|是的|有|包含",
+        "no": "n|false|incorrect|absent|negative|none|nope|not really|否|不是|没有|不包含",
     }.items()
     for phrase in phrases.split("|")
 }
-_LEAD_IN = re.compile(r"^\W*(?:(?:assistant|(?:final )?answer|response)\W*:\W*)*", re.IGNORECASE)
+_DIGITS = {"1": "yes", "0": "no"}
+_LEAD_IN = re.compile(r"(?i)^[^\w<>+]*(?:(?:assistant|(?:final )?answer|response) ?:[^\w<>+]*)*")
 _REFUSAL = (
     r"(?:can ?not|can't|could not|unable to|not possible to|impossible to|hard to|difficult to)"
     r"(?: \w+){0,2} (?:determin|tell|say|answer|assess|confirm|know|sure|certain|provide|exclud"
@@ -31,7 +32,9 @@ _RETRACTION = re.compile(
     rf"(?:(?:{_REFUSAL})\b|(?:{_DOUBT})(?: not| no| yes)?\s*(?:[.!]|$))"
 )
 _OPENING = re.compile(r"(?:[a-z][.:)] )?(?:(yes)\b|(no)\b(?! *\w|-\w))")
-_STATED = re.compile(r"(?:\banswer (?:is|would be|should be)|\? )\W*(yes|no)\b(?! *\w)")
+_STATED = re.compile(
+    r"(?:\banswer (?:is|would be|should be)|\? )\W{0,8}(yes|no)\b(?! ?\w|\W{1,3}(?:yes|no)\W*$)"
+)
 _NEGATION = re.compile(r"\b(?:no|not|\w+n't|cannot|without|absent|absence|negative|free|ruled)\b")
 _NOTHING_SEEN = re.compile(
     r"^(?:there (?:is|are) )?no \w|^not (?:seen|visible|present|evident|shown)\b"
@@ -73,7 +76,7 @@ def is_hedged(text: str) -> bool:
 def parse_yes_no(reply: str, question: str = "") -> str | None:
     """Returns "yes", "no" or None. With the question, a statement that restates it counts."""
     text = _tidy(reply).lower()
-    if whole := _WHOLE_REPLIES.get(" ".join(words(text))):
+    if whole := _WHOLE_REPLIES.get(" ".join(words(text))) or _DIGITS.get(reply.strip()):
         return whole
     if opening := _OPENING.match(text):
         verdict, rest = opening[1] or opening[2], text[opening.end() :]
@@ -81,7 +84,8 @@ def parse_yes_no(reply: str, question: str = "") -> str | None:
         return None if both or rest.startswith("?") or _RETRACTION.match(rest) else verdict
     if len(stated := set(_STATED.findall(text))) == 1:
         return str(stated.pop())
-    return _read_statement(text, question.lower())
+    # A prompt can have a history before its question, and an instruction after it.
+    return _read_statement(text, question.lower().partition("?")[0].rpartition(". ")[2])
 
 
 def parse_options(reply: str, options: Sequence[str]) -> str:
@@ -91,12 +95,15 @@ def parse_options(reply: str, options: Sequence[str]) -> str:
     spelled = {letter: _phrase(option) for letter, option in zip(letters, options, strict=False)}
     if len(bare := text.strip(" .:()[]").upper()) == 1 and bare in letters:
         return bare
+    if reply.strip() in options:  # Before punctuation is dropped: "T2*" is not "T2".
+        return letters[options.index(reply.strip())]
+    if _LABEL.match(text) and (text_says := _spelling(_phrase(text[2:]), spelled)):
+        return text[0] if text[0] in text_says else ""
     if same := _spelling(_phrase(text), spelled):
         return same
     labels = _LABEL.findall(text) if _LABEL.match(text) else _STATED_LABEL.findall(text)
     if named := "".join(sorted(set(labels).intersection(letters))):
-        contradicted = _spelling(_phrase(text[2:]), spelled) not in ("", named)
-        return "" if contradicted and spelled[named[0]] != _phrase(text[2:]) else named
+        return named
     return _mentioned(text.lower(), spelled)
 
 
@@ -127,11 +134,12 @@ def _read_statement(text: str, question: str) -> str | None:
 
 
 def _phrase(text: str) -> str:
-    return f" {' '.join(content_words(text))} "
+    signs = {"<": " under ", ">": " over ", "+": " plus "}
+    return f" {' '.join(content_words(text.translate(str.maketrans(signs))))} "
 
 
 def _spelling(phrase: str, spelled: dict[str, str]) -> str:
-    return next((key for key, option in spelled.items() if phrase.strip() and option == phrase), "")
+    return "".join(key for key, option in spelled.items() if phrase.strip() and option == phrase)
 
 
 def _mentioned(text: str, spelled: dict[str, str]) -> str:

@@ -27,7 +27,7 @@ class YesBias:
 
     value: float
     lead: Estimate  # The method's value, less this one.
-    explains_gain: bool  # The method gains on plain, and the bias alone gives at least half of it.
+    explains_gain: bool
 
 
 @dataclass(frozen=True)
@@ -141,12 +141,17 @@ def _against_yes_bias(
         name: YesBias(
             value=value,
             lead=leads[name],
-            explains_gain=gains[name].value > 0
-            and leads[name].value <= gains[name].value / 2 + 1e-12,
+            explains_gain=_explains(gains[name].value, leads[name]),
         )
         for name, statistic in biased.items()
         if name in leads and (value := evaluate(statistic, len(ours))) is not None
     }
+
+
+def _explains(gain: float, lead: Estimate) -> bool:
+    """The bias gives at least half of a gain, and the method is not clearly ahead of it."""
+    clearly_ahead = lead.value > 0 and lead.excludes_zero
+    return gain > 0 and round(gain - 2 * lead.value, 9) >= 0 and not clearly_ahead
 
 
 def _change(scores: Scores, record: Record, plain: Record) -> Change | None:
