@@ -1,0 +1,67 @@
+"""A prompt with one image, for a tiny model."""
+
+import inspect
+import re
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.testing.catalogue.configs import FIRST_WORD, IMAGE_SIDE, PATCH_SIDE, WIDTH
+from medvcd_sdk.testing.catalogue.recipes import Recipe
+
+_BEFORE, _AFTER = [1, FIRST_WORD], list(range(FIRST_WORD + 1, FIRST_WORD + 9))
+_FEATURES = re.compile(r"features:? \(?(\d+)")
+
+
+def one_image_prompt(model: Any, recipe: Recipe) -> dict[str, Any]:
+    accepted = inspect.signature(model.forward).parameters
+    media = {name: v for name, v in _process(model.config, recipe).items() if name in accepted}
+
+    def prompt(placeholders: int) -> dict[str, Any]:
+        marker = getattr(model.config, "image_token_id", None) or FIRST_WORD - 1
+        ids = torch.tensor([_BEFORE + [marker] * placeholders + _AFTER])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **media}
+        for name in accepted.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            inputs[name] = (ids == marker).long()
+        return inputs | recipe.inputs(inputs, ids == marker)
+
+    def tried(inputs: dict[str, Any]) -> dict[str, Any]:
+        Twin(model).model.generate(**inputs, max_new_tokens=2)
+        return inputs
+
+    try:
+        return tried(prompt(recipe.placeholders))
+    except ValueError as error:
+        # Nearly every model says how many placeholders it wanted.
+        if not (wanted := _FEATURES.search(str(error))):
+            raise
+    count = int(wanted[1])
+    # Some count each feature's numbers.
+    return tried(prompt(count // WIDTH if count >= 16 * WIDTH else count))
+
+
+def _process(config: Any, recipe: Recipe) -> Any:
+    """What the model's own image processor, scaled down like its config, makes of some noise."""
+    names = IMAGE_PROCESSOR_MAPPING_NAMES[recipe.images_like or config.model_type]
+    kind = getattr(transformers, names.get("torchvision") or names["pil"])
+    small = {
+        name: _scale(name, value)
+        for name, value in kind().to_dict().items()
+        if name in ("size", "crop_size", "max_image_size", "patch_size")
+    }
+    noise = np.random.default_rng(0).integers(0, 256, (IMAGE_SIDE, IMAGE_SIDE, 3), dtype=np.uint8)
+    return kind(**small | recipe.processor)([Image.fromarray(noise)], return_tensors="pt")
+
+
+def _scale(name: str, size: Any) -> Any:
+    if isinstance(size, dict):
+        return {key: _scale(name, value) for key, value in size.items()}
+    if name == "patch_size" or size is None:
+        return size and PATCH_SIDE
+    # Processors for any resolution give their limits as areas.
+    return IMAGE_SIDE**2 if size > 3000 else IMAGE_SIDE
