@@ -69,8 +69,8 @@ class Perceiver(nn.Module):
             attention, mlp = layer.children()
             latents = latents + attention(latents, patches)
             latents = latents + mlp(latents)
-        latents = self.norm(latents)
-        return latents
+        output: Tensor = self.norm(latents)
+        return output
 
 
 class CrossAttention(Projections):
@@ -112,5 +112,5 @@ class GatedBlock(nn.Module):
     def forward(self, states: Tensor, latents: Tensor | None, visible: Tensor | None) -> Tensor:
         if latents is not None:
             states = states + self.attn_gate.tanh() * self.attn(states, latents, visible)
-        states = states + self.ff_gate.tanh() * self.ff(states)
-        return states
+        output: Tensor = states + self.ff_gate.tanh() * self.ff(states)
+        return output

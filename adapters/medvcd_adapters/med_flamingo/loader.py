@@ -7,12 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, LlamaTokenizer
+from transformers import GenerationConfig
 
 from medvcd_adapters.med_flamingo.model import MedFlamingo, MedFlamingoConfig
 from medvcd_adapters.med_flamingo.prompter import END_OF_CHUNK, IMAGE, MedFlamingoPrompter
-from medvcd_adapters.prompting import processor_settings
-from medvcd_adapters.weights import Weights, load_converted, read_file, read_weights, rename
+from medvcd_adapters.prompting import processor_settings, read_sentencepiece
+from medvcd_adapters.weights import (
+    Weights,
+    load_converted,
+    native_config,
+    read_file,
+    read_weights,
+    rename,
+)
 from medvcd_sdk.errors import CheckpointError
 from medvcd_sdk.plugin.loader import Checkpoint, Loader, LoadOptions, Prompter
 
@@ -71,10 +78,13 @@ class MedFlamingoLoader(Loader):
             "pad_token_id": tokenizer.pad_token_id,
         }
         tower = _tower_sizes(weights)
-        config = MedFlamingoConfig(
-            **{**base.config, **tokens, "vocab_size": len(tokenizer)}
-            | {"model_type": MedFlamingoConfig.model_type, "image_token_id": image},
+        config = native_config(
+            MedFlamingoConfig,
+            base.config,
+            vocab_size=len(tokenizer),
+            image_token_id=image,
             vision_tower=tower,
+            **tokens,
         )
         model = load_converted(MedFlamingo, config, weights, **options.model_kwargs)
         model.generation_config = GenerationConfig(**tokens)
@@ -92,13 +102,8 @@ def _base(options: LoadOptions) -> Checkpoint:
 
 
 def _tokenizer(base: Checkpoint) -> Any:
-    folder = base.folder("tokenizer*")
-    if not any((folder / name).is_file() for name in ("tokenizer.model", "tokenizer.json")):
-        raise CheckpointError(f"{base.source} has no tokenizer.model. Download all of LLaMA.")
-    # Early LLaMA conversions leave the special tokens blank. `legacy` starts a word after a mark.
-    tokenizer = LlamaTokenizer.from_pretrained(
-        folder, bos_token="<s>", eos_token="</s>", unk_token="<unk>", legacy=True
-    )
+    # As in training: a start token, a new word after each mark, and three tokens in this order.
+    tokenizer = read_sentencepiece(base, legacy=True, special_tokens_pattern="bos")
     tokenizer.add_tokens([END_OF_CHUNK, IMAGE], special_tokens=True)
     tokenizer.add_special_tokens({"pad_token": "<PAD>"})
     return tokenizer
@@ -148,5 +153,5 @@ def _tower_sizes(weights: Weights) -> dict[str, int]:
 
 
 def _with_rows(count: int, head: Tensor) -> Tensor:
-    """LLaMA's head has no rows for the added tokens. Zero is the mean of the authors' random ones."""
+    """LLaMA's head has no rows for the added tokens. The authors' are random, with mean zero."""
     return nn.functional.pad(head, (0, 0, 0, count - len(head))) if len(head) < count else head

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from open_clip.transformer import QuickGELU, VisionTransformer
 from torch import Tensor
 from transformers import Cache, LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
@@ -18,7 +17,7 @@ class MedFlamingoConfig(LlamaConfig):
     model_type = "med_flamingo"
 
     image_token_id: int = 32001
-    vision_tower: dict[str, int] | None = None
+    vision_tower: Any = None
     """The sizes that open_clip's VisionTransformer takes."""
 
 
@@ -33,6 +32,7 @@ class FlamingoLayer(LlamaDecoderLayer):
     def forward(
         self,
         hidden_states: Tensor,
+        cache: Cache | None = None,
         image_hidden_states: Tensor | None = None,
         cross_attention_mask: Tensor | None = None,
         **kwargs: Any,
@@ -41,7 +41,7 @@ class FlamingoLayer(LlamaDecoderLayer):
             hidden_states = self.gated_block(
                 hidden_states, image_hidden_states, cross_attention_mask
             )
-        return super().forward(hidden_states, **kwargs)
+        return super().forward(hidden_states, cache=cache, **kwargs)
 
 
 class MedFlamingo(LlamaForCausalLM):
@@ -59,6 +59,9 @@ class MedFlamingo(LlamaForCausalLM):
     _supports_flex_attn = False
 
     def __init__(self, config: MedFlamingoConfig) -> None:
+        # Slow to import, and plugin discovery imports this module for every model.
+        from open_clip.transformer import QuickGELU, VisionTransformer
+
         super().__init__(config)
         for index in range(config.num_hidden_layers):
             self.model.layers[index] = FlamingoLayer(config, index)
@@ -102,15 +105,15 @@ class MedFlamingo(LlamaForCausalLM):
         images = pixel_values if image_hidden_states is None else image_hidden_states
         if images is None:
             return {}
-        if cross_attention_mask is None:
-            cross_attention_mask = self._last_image_mask(input_ids, slots=images.shape[1])
-        visible = cross_attention_mask.bool()
+        visible = self.visible_images(input_ids, images.shape[1], cross_attention_mask)
         if image_hidden_states is None:
             image_hidden_states = self._encode(images, used=visible.any(dim=1))
         return {"image_hidden_states": image_hidden_states, "cross_attention_mask": visible}
 
-    def _last_image_mask(self, input_ids: Tensor, slots: int) -> Tensor:
-        """Each token sees the image of the last `<image>` up to and including itself."""
+    def visible_images(self, input_ids: Tensor, slots: int, mask: Tensor | None) -> Tensor:
+        """Unless `mask` says otherwise, each token sees the image of the latest `<image>`."""
+        if mask is not None:
+            return mask.bool()
         seen = (input_ids == self.config.image_token_id).cumsum(dim=1)
         if (marks := int(seen.max())) != slots:
             raise InputError(
@@ -119,10 +122,15 @@ class MedFlamingo(LlamaForCausalLM):
             )
         return seen.unsqueeze(-1) == torch.arange(1, slots + 1, device=seen.device)
 
+    def get_image_features(self, pixel_values: Tensor) -> Tensor:
+        """From (images, 3, height, width) to (images, latents, width)."""
+        _, patches = self.vision_tower(pixel_values.to(self.vision_tower.conv1.weight.dtype))
+        latents: Tensor = self.perceiver(patches)
+        return latents
+
     def _encode(self, pixel_values: Tensor, used: Tensor) -> Tensor:
         """(batch, images, latents, width), with zeros in the slots that are not `used`."""
-        _, patches = self.vision_tower(pixel_values[used].to(self.vision_tower.conv1.weight.dtype))
-        latents: Tensor = self.perceiver(patches)
+        latents = self.get_image_features(pixel_values[used])
         padded = latents.new_zeros(*used.shape, *latents.shape[1:])
         padded[used.to(padded.device)] = latents
         return padded

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import open_clip
 import torch
 from torch import Tensor
 
 from medvcd_adapters.prompting import left_pad
+from medvcd_sdk.errors import InputError
 from medvcd_sdk.plugin.loader import Prompter, Turn
 
 END_OF_CHUNK = "<|endofchunk|>"
@@ -23,16 +23,20 @@ class MedFlamingoPrompter(Prompter):
     stop_strings = ("Question:",)
 
     def __init__(self, tokenizer: Any, image_size: int) -> None:
+        from open_clip import image_transform  # Slow to import.
+
         self.tokenizer = tokenizer
         self.image_size = image_size
-        self.transform = open_clip.image_transform(image_size, is_train=False)
+        self.transform = image_transform(image_size, is_train=False)
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> dict[str, Tensor]:
+        if any(not turns[-1].images and any(t.images for t in turns) for turns in conversations):
+            raise InputError(
+                "Med-Flamingo would answer a question without an image from the last example's "
+                "image. Give the question an image, or the examples none."
+            )
         texts = [PREAMBLE + "".join(map(_chunk, turns)) for turns in conversations]
-        rows = self.tokenizer(texts, add_special_tokens=False).input_ids
-        inputs = left_pad(
-            [[self.tokenizer.bos_token_id, *row] for row in rows], self.tokenizer.pad_token_id
-        )
+        inputs = left_pad(self.tokenizer(texts).input_ids, self.tokenizer.pad_token_id)
         images = [[image for turn in turns for image in turn.images] for turns in conversations]
         if slots := max(map(len, images)):
             pixels = torch.zeros(len(images), slots, 3, self.image_size, self.image_size)
