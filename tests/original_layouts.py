@@ -235,11 +235,11 @@ def write_llava_med_v1(folder, base=None):
         name: value.clone() for name, value in layers("model.layers", 2, frequencies).items()
     }
     if base is not None:
-        originals = {
-            name: 0.99 * weight[:400] for name, weight in weights.items() if name not in projector
-        }
-        for name, original in originals.items():
-            weights[name][:400] -= original
+        originals = {}
+        for name in [name for name in weights if name not in projector]:
+            shared = weights[name][:400] if len(weights[name]) == 404 else weights[name]
+            originals[name] = 0.99 * shared
+            shared -= originals[name]
         write_json(Path(base) / "config.json", llama)
         write_weights(Path(base), originals)
     write_weights(folder, weights, "pytorch_model.bin")

@@ -132,7 +132,7 @@ class InternVL2Prompter(PlaceholderPrompter):
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
         role, end = self.template.role.format, self.template.end
-        prompt = role("system") + self.system + end
+        prompt: str = role("system") + self.system + end
         for turn, images in zip(turns, spans, strict=True):
             if len(images) > 1:
                 images = [f"Image-{number}: {span}" for number, span in enumerate(images, 1)]

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AddedToken, GenerationConfig
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
-from medvcd_sdk.errors import CheckpointError, InputError, OptionError
+from medvcd_sdk.errors import CheckpointError, OptionError
 from medvcd_sdk.plugin.loader import Checkpoint, Prompter, Turn
 
 
@@ -44,7 +44,6 @@ class PlaceholderPrompter(Prompter):
     tokens_per_tile: int
     end_tokens: Sequence[str]
     image_tags: tuple[str, str] = ("", "")
-    max_length: int | None = None
 
     @abstractmethod
     def tiles(self, image: Image) -> Tensor:
@@ -59,7 +58,7 @@ class PlaceholderPrompter(Prompter):
         for turns in conversations:
             tiled = [[self.tiles(image.convert("RGB")) for image in turn.images] for turn in turns]
             spans = [[self._span(len(tiles)) for tiles in images] for images in tiled]
-            rows.append(self._token_ids(self.render(turns, spans)))
+            rows.append(self.tokenizer.encode(self.render(turns, spans), verbose=False))
             pixels += [tiles for images in tiled for tiles in images]
         inputs = left_pad(rows, self.tokenizer.pad_token_id)
         return inputs | {"pixel_values": torch.cat(pixels)} if pixels else inputs
@@ -91,15 +90,6 @@ class PlaceholderPrompter(Prompter):
     def _span(self, tiles: int) -> str:
         start, end = self.image_tags
         return start + self.placeholder * (tiles * self.tokens_per_tile) + end
-
-    def _token_ids(self, prompt: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(prompt, verbose=False)
-        if self.max_length is not None and len(ids) > self.max_length:
-            raise InputError(
-                f"The prompt has {len(ids)} tokens, and this model reads {self.max_length}. Shorten "
-                f"the text, or pass fewer images: each takes {self.tokens_per_tile} tokens."
-            )
-        return ids
 
 
 class SentencePieceTokenizer(SentencePieceBackend):
@@ -139,7 +129,7 @@ def read_sentencepiece(checkpoint: Checkpoint, **overrides: Any) -> SentencePiec
     added = {index: AddedToken(token, special=True) for token, index in listed.items()}
     for index, token in settings.get("added_tokens_decoder", {}).items():
         added[int(index)] = AddedToken(**token)
-    arguments = {
+    arguments: dict[str, Any] = {
         "vocab_file": str(path),
         "legacy": settings.get("legacy") is not False,
         "unspaced": [*named.values(), *settings.get("additional_special_tokens", ())],

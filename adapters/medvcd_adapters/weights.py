@@ -4,6 +4,7 @@
     model = load_converted(ModelClass, config, weights, **options.model_kwargs)
 
 A weight is read only when the model takes it, so loading holds no second copy of the checkpoint.
+Files are not memory-mapped: a map would stay resident beside each weight that is recast or split.
 """
 
 import copy
@@ -92,16 +93,32 @@ def _read_safetensors(path: Path) -> Weights:
     with safe_open(path, framework="pt") as mapped:
         names = mapped.keys()
         metas = {name: mapped.get_tensor(name).to("meta") for name in names}
-    # A memory map would stay resident beside every weight that is recast or rearranged.
     file = safe_open(path, framework="pt", backend="pread")
     return {name: Weight(meta, partial(file.get_tensor, name)) for name, meta in metas.items()}
 
 
 def _read_pickle(path: Path) -> Weights:
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    is_archive = is_zipfile(path)  # Files from before torch 1.6 can only be read whole.
+    tensors = torch.load(path, map_location="meta" if is_archive else "cpu", weights_only=True)
     if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
         raise pickle.UnpicklingError("not a state dict")
-    return {name: Weight(tensor.to("meta"), tensor.detach) for name, tensor in tensors.items()}
+    return {
+        name: Weight(
+            tensor.to("meta"),
+            partial(_read_archived, path, tensor) if is_archive else tensor.detach,
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def _read_archived(path: Path, meta: Any) -> Tensor:
+    """Reads a tensor that `torch.load` left on the meta device, noting its place in the file."""
+    last = sum((size - 1) * step for size, step in zip(meta.shape, meta.stride(), strict=True))
+    data = torch.empty(max(last + 1, 0), dtype=meta.dtype, device="cpu")
+    with path.open("rb") as file:
+        file.seek(meta.untyped_storage()._checkpoint_offset + meta.storage_offset() * meta.itemsize)
+        file.readinto(data.view(torch.uint8).numpy().data)
+    return data.as_strided(meta.shape, meta.stride())
 
 
 def rename(weights: Weights, rules: Mapping[str, str | None]) -> Weights:
@@ -127,7 +144,7 @@ def split_qkv(weights: Weights, fused: str, groups: int = 1, queries: int = 1) -
     """
 
     def rows(parts: slice, tensor: Tensor) -> Tensor:
-        blocks = tensor.unflatten(0, (groups, queries + 2, -1))
+        blocks: Tensor = tensor.unflatten(0, (groups, queries + 2, -1))
         return blocks[:, parts].clone().flatten(0, 2)  # A view would keep all three alive.
 
     targets = {"q_proj": slice(queries), "k_proj": slice(-2, -1), "v_proj": slice(-1, None)}

@@ -57,7 +57,7 @@ class LlavaMedLoader(Loader):
         vision, tower = find_tower(settings, stored, options.parts.get("vision_tower"))
         decoder = merge_delta(rename(stored, {STORED_TOWER: None}), options.parts.get("base"))
         text = native_config(text_class, settings)
-        prompter = prompter_class(checkpoint, vision, text, options.processor_kwargs)
+        prompter = prompter_class(checkpoint, vision, options.processor_kwargs)
         config = LlavaConfig(
             vision_config=vision,
             text_config=text,

@@ -16,7 +16,7 @@ class LlavaMedPrompter(PlaceholderPrompter):
     end_tokens = ("</s>",)
 
     def __init__(
-        self, checkpoint: Checkpoint, tower: Any, text: Any, processor_kwargs: Mapping[str, Any]
+        self, checkpoint: Checkpoint, tower: Any, processor_kwargs: Mapping[str, Any]
     ) -> None:
         config = checkpoint.config
         settings = processor_settings(
@@ -30,7 +30,6 @@ class LlavaMedPrompter(PlaceholderPrompter):
         # The authors tokenise the text on each side of an image apart, which is what `legacy` does.
         self.tokenizer = read_sentencepiece(checkpoint, legacy=True)
         self.tokens_per_tile = (tower.image_size // tower.patch_size) ** 2
-        self.max_length = text.max_position_embeddings
         if config.get("mm_use_im_start_end"):
             self.image_tags = ("<im_start>", "<im_end>")
 

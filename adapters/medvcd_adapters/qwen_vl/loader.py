@@ -74,9 +74,7 @@ class QwenVLLoader(Loader):
         except KeyError as error:
             raise CheckpointError(f"config.json lacks {error}. Copy it anew.") from None
         tokens = settings["visual"].get("n_queries", 256)
-        prompter = QwenVLPrompter(
-            checkpoint, vision.image_size, tokens, text.max_position_embeddings
-        )
+        prompter = QwenVLPrompter(checkpoint, vision.image_size, tokens)
         if prompter.token_id("<img>") != start_id:
             raise CheckpointError(
                 "qwen.tiktoken is cut short or belongs to another model: it does not give <img> "

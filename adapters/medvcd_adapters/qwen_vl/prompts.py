@@ -57,11 +57,10 @@ class QwenVLPrompter(PlaceholderPrompter):
     image_tags = ("<img>", "</img>")
     end_tokens = ("<|im_end|>", "<|im_start|>", "<|endoftext|>")
 
-    def __init__(self, checkpoint: Checkpoint, size: int, tokens: int, max_length: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, size: int, tokens: int) -> None:
         self.tokenizer = read_tokenizer(checkpoint)
         self.size = size
         self.tokens_per_tile = tokens
-        self.max_length = max_length
 
     def tiles(self, image: Image) -> Tensor:
         square = to_tensor(image.resize((self.size, self.size), Resampling.BICUBIC))
