@@ -2,13 +2,21 @@
 
 from collections.abc import Callable
 
+from medvcd_sdk.methods.avisc import AvisC
+from medvcd_sdk.methods.controls import CutoffOnly, YesBias
+from medvcd_sdk.methods.damro import DAMRO
+from medvcd_sdk.methods.dola import DoLa
+from medvcd_sdk.methods.m3id import M3ID
 from medvcd_sdk.methods.medvcd import MedVCD, MedVCDPaper
+from medvcd_sdk.methods.pai import PAI
 from medvcd_sdk.methods.plain import Plain
+from medvcd_sdk.methods.vcd import VCD
 from medvcd_sdk.plugin.hookspecs import hookimpl
 from medvcd_sdk.plugin.method import Method
 
 
 @hookimpl
 def medvcd_register_methods(register: Callable[[type[Method]], None]) -> None:
-    for method in (Plain, MedVCD, MedVCDPaper):
+    baselines = (VCD, DoLa, AvisC, M3ID, DAMRO, PAI)
+    for method in (Plain, MedVCD, MedVCDPaper, *baselines, CutoffOnly, YesBias):
         register(method)

@@ -20,6 +20,7 @@ class Need(Enum):
     HISTORY = "the attention of earlier tokens"
     CONTRAST_ROW = "a contrast row"
     BRANCH = "a branch with its own cache"
+    PIXELS = "the image's pixels"
     IMAGE_IN_PROMPT = "visual tokens in the decoder's prompt"
     EARLY_LOGITS = "logits from early layers"
     CLASS_ATTENTION = "the vision tower's class-token attention"
