@@ -119,6 +119,16 @@ class Step:
     """The head applied to the states entering `early_layers`: (batch, layers, vocabulary)."""
 
 
+@dataclass(frozen=True)
+class Engine:
+    """What a method's own decoding loop may ask of the call."""
+
+    memories: Callable[[], Sequence[Mapping[str, Tensor]]]
+    """Each layer's `Attention.memory`, as the last forward pass left it."""
+    observe: Callable[[Step, Tensor], None]
+    """To be called with each step's rows and their scores, before the logits processors."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
     """A decoding method: a frozen dataclass of settings that overrides a few of these hooks."""
@@ -173,7 +183,7 @@ class Method:
         return step.logits
 
     def search(self) -> Callable[..., Any] | None:
-        """A decoding loop of the method's own, for `generate(custom_generate=...)`."""
+        """A decoding loop of its own. It takes an Engine, then `custom_generate`'s arguments."""
         return None
 
     def require(
