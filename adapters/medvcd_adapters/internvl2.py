@@ -212,7 +212,7 @@ def _native_weights(weights: Weights, text: Any) -> Weights:
 
 def _read_tokenizer(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder("tokenizer*", "*tokens*.json", "vocab.json", "merges.txt")
-    if (folder / "merges.txt").is_file():
+    if (merges := folder / "merges.txt").is_file():
         tokenizer_class = Qwen2Tokenizer
     elif (folder / "tokenizer.json").is_file() and not (folder / "tokenizer.model").is_file():
         tokenizer_class = TokenizersBackend
@@ -224,5 +224,8 @@ def _read_tokenizer(checkpoint: Checkpoint) -> Any:
         raise CheckpointError(
             f"The tokenizer files in {folder} are incomplete or damaged. Download them anew."
         ) from error
+    # Each token but the 256 bytes has a line. A shorter file would load, and split words wrongly.
+    if merges.is_file() and merges.read_bytes().count(b"\n") < tokenizer.vocab_size - 257:
+        raise CheckpointError(f"{merges} is cut short. Download it anew.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer

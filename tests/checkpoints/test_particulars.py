@@ -165,6 +165,7 @@ def test_the_pretrained_qwen_is_refused(copy_of):
         ("llava-med-1.5", "model-00002-of-00002.safetensors"),
         ("llava-med-1.0", "pytorch_model-00001-of-00002.bin"),
         ("internvl2-qwen2", "vocab.json"),
+        ("internvl2-qwen2", "merges.txt"),
         ("internvl2-llama", "tokenizer.json"),
         ("qwen-vl", "qwen.tiktoken"),
     ],
