@@ -85,7 +85,8 @@ class Record:
         """Fields that a later release added are ignored."""
         check_format(line.get("format", FORMAT))
         known = {name: line[name] for name in _RECORD_FIELDS if name in line}
-        return cls(**known | {"options": tuple(known.get("options", ()))})
+        known["options"] = tuple(known.get("options", ()))
+        return cls(**known)
 
 
 _RECORD_FIELDS = tuple(each.name for each in fields(Record))

@@ -36,7 +36,7 @@ def read_run(folder: str | Path) -> Run:
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        number = manifest["format"]
+        number, _ = manifest["format"], manifest["expected_answers"]
     except OSError as error:
         raise InputError(f"{folder} is not a run folder. {MANIFEST}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError):

@@ -1,0 +1,184 @@
+"""`medvcd run`, and the options that `medvcd tune` shares with it."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from medvcd_sdk.errors import MedVCDError, OptionError
+
+if TYPE_CHECKING:
+    from medvcd_sdk.evaluation.runs.config import Experiment
+
+_LOG_EVERY_SECONDS = 30
+
+
+def _option(panel: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
+
+
+Config = Annotated[Path | None, typer.Argument(help="A TOML experiment. Options override it.")]
+Pairs = list[str] | None
+
+Models = Annotated[Pairs, _option("Model", "A Hub id or folder. Repeatable.")]
+Revision = Annotated[str | None, _option("Model", "A Hub branch or commit.")]
+Dtype = Annotated[str | None, _option("Model", "float32, bfloat16 or float16.")]
+DeviceMap = Annotated[str | None, _option("Model", "cpu, cuda:0 or auto.")]
+Compile = Annotated[bool | None, _option("Model", "Compile the decoding step.")]
+Processor = Annotated[Pairs, _option("Model", "NAME=VALUE for the processor. Repeatable.")]
+Parts = Annotated[Pairs, _option("Model", "NAME=FOLDER of weights it lacks, such as its base.")]
+
+Data = Annotated[Path | None, _option("Data", "A CSV, JSON, JSON Lines or parquet file.")]
+Images = Annotated[Path | None, _option("Data", "The images' folder, if not the file's own.")]
+Column = Annotated[Pairs, _option("Data", "ROLE=NAME, such as answer=truth. Repeatable.")]
+Where = Annotated[Pairs, _option("Data", "COLUMN=PATTERN that rows must match. Repeatable.")]
+SkipMissing = Annotated[bool | None, _option("Data", "Leave out items without their image.")]
+Part = Annotated[str | None, _option("Data", "all, dev or test: a split by image.")]
+DevShare = Annotated[float | None, _option("Data", "The dev part's share of images (0.3).")]
+SplitSeed = Annotated[int | None, _option("Data", "The seed of --part and --subset (0).")]
+Subset = Annotated[int | None, _option("Data", "This many items, of randomly drawn images.")]
+Limit = Annotated[int | None, _option("Data", "Only the first so many items.")]
+Window = Annotated[str | None, _option("Data", "A CT window, such as lung or 40,400.")]
+Frame = Annotated[int | None, _option("Data", "The frame of multi-frame files, from 0.")]
+
+Methods = Annotated[
+    str | None,
+    _option(
+        "Decoding",
+        "Names or tuned files, with commas and any options: plain,medvcd(alpha=[0.1,0.3]).",
+        "--methods",
+        "--method",
+    ),
+]
+Generate = Annotated[Pairs, _option("Decoding", "NAME=VALUE, such as num_beams=2. Repeatable.")]
+MaxNewTokens = Annotated[int | None, _option("Decoding", "For every kind of question.")]
+Constrain = Annotated[bool | None, _option("Decoding", "Answer with the likeliest choice.")]
+BatchSize = Annotated[int | None, _option("Decoding", "Questions asked at once (8).")]
+
+
+def run(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
+    config: Config = None,
+    model: Models = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    device_map: DeviceMap = None,
+    compile: Compile = None,
+    processor: Processor = None,
+    model_part: Parts = None,
+    data: Data = None,
+    images: Images = None,
+    column: Column = None,
+    where: Where = None,
+    skip_missing: SkipMissing = None,
+    part: Part = None,
+    dev_share: DevShare = None,
+    split_seed: SplitSeed = None,
+    subset: Subset = None,
+    limit: Limit = None,
+    window: Window = None,
+    frame: Frame = None,
+    methods: Methods = None,
+    generate: Generate = None,
+    max_new_tokens: MaxNewTokens = None,
+    constrain: Constrain = None,
+    batch_size: BatchSize = None,
+    controls: Annotated[
+        bool | None, _option("Decoding", "Add plain decoding under each search (on).")
+    ] = None,
+    conditions: Annotated[
+        str | None, _option("Decoding", "With commas: clean, noise(sigma=16), attack(epsilon=8).")
+    ] = None,
+    seeds: Annotated[
+        str | None, _option("Decoding", "With commas, such as 0,1,2.", "--seeds", "--seed")
+    ] = None,
+) -> None:
+    """Answer a dataset with each model and method. torchrun shards it over GPUs."""
+    experiment = read_experiment(context.params)
+    from medvcd_sdk.evaluation.runs.runner import run_experiment
+
+    with progress() as on_progress:
+        result = run_experiment(experiment, out, on_progress=on_progress)
+    failed = sum(bool(record.error) for record in result.records)
+    if result.records and failed == len(result.records):
+        raise MedVCDError(f"Every answer in {out} failed. The first: {result.records[0].error}")
+    for name, dataset in result.manifest["settings"]["datasets"].items():
+        print(f"{name}: {dataset['items']} items")
+    rest = f"{result.missing} are left to other workers" if result.missing else "none is left"
+    print(f"{out} holds {len(result.records)} answers; {failed} failed, and {rest}.")
+
+
+def read_experiment(given: dict[str, Any]) -> "Experiment":
+    """The config file, with a command's parameters on top."""
+    from medvcd_sdk.evaluation.runs.calls import parse_options
+    from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model, read_config
+
+    given = {name: value for name, value in given.items() if value not in (None, (), [])}
+    settings = read_config(given["config"]) if "config" in given else {}
+    if "model" in given:
+        settings["models"] = [{"source": source} for source in given["model"]]
+    if "data" in given:
+        settings["datasets"] = [{"data": given["data"]}]
+    if not (settings.get("models") and settings.get("datasets")):
+        raise OptionError("Name a model and a dataset, with --model and --data or in a config.")
+    tables = {
+        "processor_kwargs": parse_options(", ".join(given.pop("processor", ()))),
+        "generate": parse_options(", ".join(given.pop("generate", ()))),
+        "parts": _pairs(given.pop("model_part", ())),
+        "columns": _pairs(given.pop("column", ())),
+        "where": _pairs(given.pop("where", ())),
+    }
+    if "seeds" in given:
+        given["seeds"] = given["seeds"].replace(",", " ").split()
+    places: list[tuple[Any, list[dict[str, Any]]]] = [
+        (Experiment, [settings]),
+        (Model, settings["models"]),
+        (Dataset, settings["datasets"]),
+    ]
+    for schema, entries in places:
+        for entry in entries:
+            entry |= {name: given[name] for name in schema.model_fields if name in given}
+            for name in schema.model_fields:
+                if tables.get(name) and isinstance(entry.get(name, {}), dict):
+                    entry[name] = entry.get(name, {}) | tables[name]
+    return Experiment(**settings)
+
+
+def _pairs(texts: list[str]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise OptionError(f"{name!r} has no value. Write NAME=VALUE.")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. In a log, or beside other workers, a line now and then."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from medvcd_sdk.evaluation.runs.writing import Worker
+
+    console, worker = Console(stderr=True), Worker.from_environment()
+    drawn = console.is_terminal and worker.count == 1
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not drawn, speed_estimate_period=900) as bar:
+        task, logged = bar.add_task("Answering", total=None), -float("inf")
+        name = f"worker {worker.rank}: " if worker.count > 1 else ""
+
+        def update(made: int, total: int) -> None:
+            nonlocal logged
+            bar.update(task, completed=made, total=total)
+            if not drawn and (made == total or time.monotonic() - logged > _LOG_EVERY_SECONDS):
+                logged, left = time.monotonic(), bar.tasks[0].time_remaining
+                eta = f", {timedelta(seconds=left)} left" if left else ""
+                print(f"{name}{made} of {total} answers{eta}", file=sys.stderr)
+
+        yield update

@@ -1,0 +1,70 @@
+"""`medvcd tune`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from medvcd_sdk.cli import run as shared
+
+
+def tune(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(help="The settings file to write, ending in .json.")],
+    config: shared.Config = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(help="accuracy, f1, auroc, auroc_hard, rouge_l, bleu or token_f1."),
+    ] = None,
+    max_risk: Annotated[
+        float, typer.Option(help="The error rate to stay under by abstaining.")
+    ] = 0.2,
+    model: shared.Models = None,
+    revision: shared.Revision = None,
+    dtype: shared.Dtype = None,
+    device_map: shared.DeviceMap = None,
+    compile: shared.Compile = None,
+    processor: shared.Processor = None,
+    model_part: shared.Parts = None,
+    data: shared.Data = None,
+    images: shared.Images = None,
+    column: shared.Column = None,
+    where: shared.Where = None,
+    skip_missing: shared.SkipMissing = None,
+    part: shared.Part = None,
+    dev_share: shared.DevShare = None,
+    split_seed: shared.SplitSeed = None,
+    subset: shared.Subset = None,
+    limit: shared.Limit = None,
+    window: shared.Window = None,
+    frame: shared.Frame = None,
+    methods: shared.Methods = None,
+    generate: shared.Generate = None,
+    max_new_tokens: shared.MaxNewTokens = None,
+    constrain: shared.Constrain = None,
+    batch_size: shared.BatchSize = None,
+) -> None:
+    """Pick a method's settings and an abstention threshold on the dev part of a dataset."""
+    experiment = shared.read_experiment(context.params)
+    from medvcd_sdk.evaluation import tuning
+
+    with shared.progress() as on_progress:
+        found = tuning.tune(
+            experiment, out, metric=metric, max_risk=max_risk, on_progress=on_progress
+        )
+    print(_summary(found, out) if found else f"The last worker to finish will write {out}.")
+
+
+def _summary(found: dict[str, Any], out: Path) -> str:
+    plain = "" if found["plain"] is None else f" (plain: {found['plain']:.3f})"
+    threshold = (
+        f"No threshold: none can be shown to keep errors under {found['max_risk']:.0%} here."
+        if found["threshold"] is None
+        else f"Threshold {found['threshold']:.3f}: it answers {found['coverage']:.0%} of closed "
+        f"questions, and {found['risk']:.0%} of those wrongly."
+    )
+    return (
+        f"Best: {found['label']}, with {found['metric']} "
+        f"{found['validation'][found['label']]:.3f}{plain}.\n{threshold}\n"
+        f"These figures flatter the winner. Measure it with: medvcd run --methods {out} --part test"
+    )

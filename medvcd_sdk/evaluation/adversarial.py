@@ -1,0 +1,207 @@
+"""The conditions under which a model sees an image: clean, with noise, or attacked.
+
+The paper's Table 10 names no attack, so both are our choice. Each yields an ordinary 8-bit image,
+which every method is then shown alike.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import BatchFeature
+
+from medvcd_sdk.errors import NumericalError, OptionError, UnsupportedError
+from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
+from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.plugin.registry import unknown
+from medvcd_sdk.vlm.choices import spellings
+from medvcd_sdk.vlm.model import VLM
+
+Images = list[Image.Image]
+CELLS = 256  # A side of the attack's grid: as many columns as 8 bits can number.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model and the question that an attack aims at."""
+
+    vlm: VLM
+    prompt: str
+    choices: Sequence[str]
+    right: Sequence[str]  # Those of the choices that are right, if that is known.
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: ClassVar[str] = "clean"
+    per_question: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for setting, value in vars(self).items():
+            if type(value) is not int or not 1 <= value <= 255:
+                unit = "" if setting == "steps" else " It counts grey levels: for 8/255 pass 8."
+                raise OptionError(f"{setting}={value!r} is not a whole number in [1, 255].{unit}")
+
+    @property
+    def label(self) -> str:
+        return write_call(self.name, vars(self))
+
+    def apply(self, images: Images, seed: int) -> Images:
+        return images
+
+
+@dataclass(frozen=True)
+class Noise(Condition):
+    """Gaussian noise in brightness, so that a grey image stays grey."""
+
+    name = "noise"
+    sigma: int = 16
+
+    def apply(self, images: Images, seed: int) -> Images:
+        random = np.random.default_rng(seed)
+        return [_shifted(each, random.normal(0, self.sigma, each.size[::-1])) for each in images]
+
+
+@dataclass(frozen=True)
+class Attack(Condition):
+    """Projected gradient descent in brightness, against the bare model's first token."""
+
+    name = "attack"
+    per_question = True
+    epsilon: int = 8
+    steps: int = 10
+
+    def against(self, target: Target, images: Images, seed: int) -> Images:
+        random = np.random.default_rng(seed)
+        model = _Differentiable(target, images)
+        best, least = images, model.loss_and_gradient(images)[0]
+        shift = random.integers(-1, 2, (CELLS, CELLS))
+        stride = math.ceil(1.25 * self.epsilon / self.steps)
+        for _ in range(self.steps + 1):
+            tried = [
+                _shifted(each, shift[np.ix_(*map(_cells, each.size[::-1]))]) for each in images
+            ]
+            loss, gradient = model.loss_and_gradient(tried)
+            if loss < least:
+                best, least = tried, loss
+            shift = np.clip(shift - stride * np.sign(gradient), -self.epsilon, self.epsilon)
+        return best
+
+
+def make_conditions(specs: Sequence[str]) -> list[Condition]:
+    kinds = {kind.name: kind for kind in (Condition, Noise, Attack)}
+    conditions = []
+    for name, options in parse_calls(",".join(specs)):
+        if name not in kinds:
+            raise unknown("condition", name, kinds)
+        known = [each.name for each in dataclasses.fields(kinds[name])]
+        if strange := options.keys() - known:
+            raise unknown(f"option of {name}:", min(strange), known)
+        conditions.append(kinds[name](**options))
+    return list(dict.fromkeys(conditions))
+
+
+def _shifted(image: Image.Image, shift: Any) -> Image.Image:
+    pixels = np.asarray(image) + shift[..., None]
+    return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+
+
+def _cells(side: int) -> Any:
+    """The cell of each pixel along one side."""
+    return np.arange(side) * CELLS // side
+
+
+class _Differentiable:
+    """How likely the right answer is, and its gradient over a grid laid on the image.
+
+    No gradient flows through a processor, which may resize, crop, pad, tile and flatten. So we
+    pass it ramps, whose brightness is the position, and read where each input value came from.
+    """
+
+    def __init__(self, target: Target, images: Images) -> None:
+        self.vlm, self.prompt = target.vlm, target.prompt
+        self.right, self.rivals = _first_tokens(target)
+
+        def probe(brightness: Callable[[int, int], Any]) -> dict[str, Any]:
+            blanks = [Image.new("RGB", each.size) for each in images]
+            return self._encode([_shifted(each, brightness(*each.size)) for each in blanks])
+
+        black, white = probe(lambda *_: np.array(0)), probe(lambda *_: np.array(255))
+        ramps = (
+            probe(lambda _, height: _cells(height)[:, None]),
+            probe(lambda width, _: _cells(width)),
+        )
+        self.geometry: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, dark in black.items():
+            if isinstance(dark, Tensor) and dark.is_floating_point():
+                gain = (white[name] - dark).float()  # Zero in padding.
+                row, column = (
+                    ((ramp[name] - dark) / gain * 255).nan_to_num().round().clamp(0, 255).long()
+                    for ramp in ramps
+                )
+                self.geometry[name] = (row * CELLS + column).flatten(), gain.flatten()
+
+    def _encode(self, images: Images) -> dict[str, Any]:
+        return self.vlm.text.encode([[Turn(images, self.vlm.text.defuse(self.prompt))]])
+
+    @torch.enable_grad()
+    def loss_and_gradient(self, images: Images) -> tuple[float, Any]:
+        inputs = self._encode(images)
+        pixels = [inputs[name].requires_grad_() for name in self.geometry]
+        logits = self._first_logits(inputs)
+        self.right = self.right or [int(logits.argmax())]
+        rivals = self.rivals or slice(None)
+        loss = logits[self.right].logsumexp(0) - logits[rivals].logsumexp(0)
+        gradients = (
+            torch.autograd.grad(loss, pixels, allow_unused=True)
+            if pixels and loss.requires_grad
+            else ()
+        )
+        if all(gradient is None for gradient in gradients):
+            raise UnsupportedError("No gradient reaches this model's image. Use noise instead.")
+        total = torch.zeros(CELLS * CELLS)
+        for gradient, (cell, gain) in zip(gradients, self.geometry.values(), strict=False):
+            if gradient is not None:
+                total.index_add_(0, cell, gradient.flatten() * gain)
+        if not total.isfinite().all():
+            raise NumericalError("The attack's gradient overflowed. Use bfloat16 or float32.")
+        return loss.item(), self._spread(total.view(CELLS, CELLS))
+
+    def _spread(self, total: Tensor) -> Any:
+        """A model that sees fewer pixels than there are cells leaves gaps, which this fills."""
+        side = max(1, int(total.count_nonzero().sqrt()))
+        coarse = torch.nn.functional.adaptive_avg_pool2d(total[None], side)[0].numpy()
+        nearest = np.arange(CELLS) * side // CELLS
+        return coarse[np.ix_(nearest, nearest)]
+
+    def _first_logits(self, inputs: dict[str, Any]) -> Tensor:
+        model = self.vlm.model
+        if model.config.is_encoder_decoder:
+            start = model.generation_config.decoder_start_token_id
+            forced = model.generation_config.forced_bos_token_id
+            inputs["decoder_input_ids"] = torch.tensor(
+                [[start] if forced is None else [start, forced]]
+            )
+        placed = BatchFeature(inputs).to(device=model.device, dtype=model.dtype)
+        logits: Tensor = model(**placed).logits[0, -1].float()
+        return logits
+
+
+def _first_tokens(target: Target) -> tuple[list[int], list[int]]:
+    """The tokens that start a right choice, and a wrong one. Without a reference, none of either:
+    the attack then turns the model away from its own first token."""
+    if not target.right:
+        return [], []
+    starts = {
+        choice: {ids[0] for ids in ways}
+        for choice, ways in spellings(target.vlm.text, target.choices).items()
+    }
+    right = {token for choice in target.right for token in starts[choice]}
+    wrong = {token for choice in starts.keys() - {*target.right} for token in starts[choice]}
+    return sorted(right - wrong), sorted(wrong - right)

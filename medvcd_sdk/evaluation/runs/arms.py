@@ -1,0 +1,129 @@
+"""The arms of an experiment: each method with its settings and search, and their controls."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from medvcd_sdk.errors import OptionError
+from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
+from medvcd_sdk.evaluation.runs.config import Experiment
+from medvcd_sdk.plugin.method import Method
+from medvcd_sdk.plugin.registry import make_method, read_settings, unknown
+
+# Stated in every call, so that no checkpoint's own preference for sampling goes unrecorded.
+GREEDY = {"do_sample": False, "num_beams": 1}
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+SEARCH = (
+    *GREEDY,
+    *SAMPLING,
+    "early_stopping",
+    "length_penalty",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "repetition_penalty",
+)
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    method: Method
+    generate: Mapping[str, Any]
+    threshold: float | None = None
+    tuned_on: frozenset[str] = frozenset()  # Digests of the images that chose these settings.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            each.name: getattr(self.method, each.name) for each in dataclasses.fields(self.method)
+        }
+
+    @property
+    def search(self) -> str:
+        beams = self.generate["num_beams"]
+        words = ["sample"] * self.generate["do_sample"] + [f"beams={beams}"] * (beams > 1)
+        rest = [
+            f"{key}={value}" for key, value in sorted(self.generate.items()) if key not in GREEDY
+        ]
+        return ", ".join((words or ["greedy"]) + rest)
+
+    @property
+    def changed_search(self) -> dict[str, Any]:
+        return _differences(self.generate, GREEDY | dict(self.method.generation_defaults))
+
+    def is_control_of(self, other: "Arm") -> bool:
+        return self.method.name == "plain" and self.generate == other.generate
+
+    def seeded(self, seed: int) -> Method:
+        """The method, with its own randomness moved by the run's seed."""
+        own = self.options.get("seed")
+        return self.method if own is None else make_method(self.method, seed=(own + seed) % 2**63)
+
+
+def make_arms(experiment: Experiment) -> list[Arm]:
+    arms: dict[str, Arm] = {}
+
+    def add(arm: Arm) -> None:
+        if arms.setdefault(arm.label, arm) != arm:
+            raise OptionError(f"Two different methods are both labelled {arm.label!r}. Label each.")
+
+    for arm in _listed(experiment):
+        add(arm)
+    shared = GREEDY | experiment.generate
+    for arm in list(arms.values()) if experiment.controls else []:
+        if not any(other.is_control_of(arm) for other in arms.values()):
+            add(_arm("plain", _differences(arm.generate, shared), experiment))
+    return list(arms.values())
+
+
+def _listed(experiment: Experiment) -> Iterator[Arm]:
+    methods = experiment.methods
+    for label, spec in methods.items() if isinstance(methods, dict) else (("", m) for m in methods):
+        calls = (
+            parse_calls(spec) if isinstance(spec, str) and not _is_one_file(spec) else [(spec, {})]
+        )
+        for name, options in calls:
+            arm = _arm(name, options, experiment)
+            yield dataclasses.replace(arm, label=label or arm.label)
+
+
+def _is_one_file(spec: str) -> bool:
+    return spec.endswith(".json") and Path(spec).is_file()
+
+
+def _arm(spec: Any, options: Mapping[str, Any], experiment: Experiment) -> Arm:
+    tuned = read_settings(spec)
+    own = {key: value for key, value in options.items() if key not in SEARCH}
+    method = make_method(spec, **own)
+    shared = GREEDY | dict(method.generation_defaults) | experiment.generate
+    generate = shared | tuned.get("generate", {}) | _differences(options, own)
+    _check_search(generate)
+    fields = dataclasses.fields(method)
+    changed = _differences(
+        {each.name: getattr(method, each.name) for each in fields},
+        {each.name: each.default for each in fields},
+    )
+    changed |= _differences(generate, shared)
+    if (threshold := tuned.get("threshold")) is not None:
+        changed["threshold"] = threshold
+    tuned_on = frozenset(tuned.get("tuned_on", ()))
+    return Arm(write_call(method.name, changed), method, generate, threshold, tuned_on)
+
+
+def _differences(settings: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in base or base[key] != value}
+
+
+def _check_search(generate: Mapping[str, Any]) -> None:
+    for key in generate:
+        if key == "max_new_tokens":
+            raise OptionError("max_new_tokens is a setting of the experiment, outside `generate`.")
+        if key not in SEARCH:
+            raise unknown("search setting", key, SEARCH)
+        if key in SAMPLING and not generate["do_sample"]:
+            raise OptionError(f"{key} has no effect without do_sample=true. Add that, or drop it.")
+    beams = generate["num_beams"]
+    if type(beams) is not int or beams < 1 or type(generate["do_sample"]) is not bool:
+        raise OptionError("num_beams is a whole number from 1 up, and do_sample is true or false.")

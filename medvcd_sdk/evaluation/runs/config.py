@@ -1,0 +1,182 @@
+"""An experiment as the user states it, in Python or in a TOML file."""
+
+import os
+import re
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from medvcd_sdk.errors import OptionError
+from medvcd_sdk.evaluation.datasets.prompts import TEMPLATES
+from medvcd_sdk.evaluation.datasets.tables import read_text
+from medvcd_sdk.evaluation.items import Kind
+
+MAX_NEW_TOKENS: dict[Kind, int] = {"yes_no": 32, "choice": 32, "open": 256, "report": 512}
+
+_UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Model(_Settings):
+    """The arguments of `medvcd_sdk.load`, and a name for the tables."""
+
+    source: str
+    name: str
+    revision: str | None = None
+    dtype: str | None = None
+    device_map: str | dict[str, Any] | None = None
+    compile: bool = False
+    processor_kwargs: dict[str, Any] = {}
+    parts: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        value = value if isinstance(value, dict) else {"source": value}
+        if isinstance(source := value.get("source"), str | Path):
+            path = Path(source).expanduser()
+            return {"name": path.resolve().name} | value | {"source": os.path.expanduser(source)}  # noqa: PTH111
+        return value
+
+
+class Dataset(_Settings):
+    """A data file, and which of its items to use. docs/datasets.md describes each field."""
+
+    data: _UserPath
+    name: str
+    images: _UserPath | None = None
+    columns: dict[str, str] = {}
+    where: dict[str, str] = {}
+    skip_missing: bool = False
+    part: Literal["all", "dev", "test"] = "all"
+    dev_share: float = Field(0.3, gt=0, lt=1)
+    split_seed: int = 0
+    subset: PositiveInt | None = None
+    limit: PositiveInt | None = None
+    max_images: PositiveInt | None = None
+    window: str | None = None
+    frame: int | None = Field(None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        value = value if isinstance(value, dict) else {"data": value}
+        return {"name": Path(str(value.get("data"))).stem} | value
+
+
+class Experiment(_Settings):
+    """Every model × dataset × condition × seed × method. docs/experiments.md has the fields."""
+
+    models: Annotated[list[Model], BeforeValidator(_as_list), Field(min_length=1)]
+    datasets: Annotated[list[Dataset], BeforeValidator(_as_list), Field(min_length=1)]
+    methods: dict[str, Any] | list[Any] = Field(["plain", "medvcd"], min_length=1)
+    conditions: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)] = ["clean"]
+    seeds: Annotated[list[int], BeforeValidator(_as_list), Field(min_length=1)] = [0]
+    generate: dict[str, Any] = {}
+    max_new_tokens: dict[Kind, PositiveInt] = MAX_NEW_TOKENS
+    prompts: dict[Kind, str] = TEMPLATES
+    constrain: bool = False
+    controls: bool = True
+    batch_size: PositiveInt = 8
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+            raise OptionError(
+                f"{'.'.join(map(str, problem['loc']))}: {cause.removeprefix('Value error, ')}. "
+                "docs/experiments.md lists the settings."
+            ) from None
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else _as_list(value)
+
+    @field_validator("models", "datasets", "seeds")
+    @classmethod
+    def _distinct(cls, values: list[Any]) -> list[Any]:
+        [(name, uses)] = Counter(getattr(value, "name", value) for value in values).most_common(1)
+        if uses > 1:
+            raise ValueError(f"{name!r} is there twice; each needs a name or number of its own")
+        return values
+
+    @field_validator("max_new_tokens", mode="before")
+    @classmethod
+    def _for_each_kind(cls, value: Any) -> Any:
+        return MAX_NEW_TOKENS | (
+            value if isinstance(value, dict) else dict.fromkeys(TEMPLATES, value)
+        )
+
+    @field_validator("prompts")
+    @classmethod
+    def _with_defaults(cls, prompts: dict[Kind, str]) -> dict[Kind, str]:
+        for kind, template in prompts.items():
+            if unknown := set(re.findall(r"\{(\w+)\}", template)) - {"question", "options"}:
+                raise ValueError(f"a prompt takes {{question}} and {{options}}, not {min(unknown)}")
+            if kind != "report" and "{question}" not in template:
+                raise ValueError(f"the {kind} prompt lacks {{question}}")
+        return TEMPLATES | prompts
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        return cls(**read_config(path))
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The settings in a TOML file. Its paths start at its folder, and may hold `$VARIABLES`."""
+    path = Path(path)
+    try:
+        settings = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise OptionError(f"{path.name} is not valid TOML: {error}.") from None
+
+    def locate(value: Any, *, if_there: bool = False) -> Any:
+        """With `if_there`, the value may as well be a Hub id or a method's name."""
+        if not isinstance(value, str):
+            return value
+        value = os.path.expandvars(value)
+        beside = path.parent / Path(value).expanduser()
+        kept = "$" in value or (if_there and not os.path.exists(beside))  # noqa: PTH110
+        return value if kept else str(beside)
+
+    for key, main in (("models", "source"), ("datasets", "data")):
+        entries = _as_list(settings.get(key, []))
+        settings[key] = [entry if isinstance(entry, dict) else {main: entry} for entry in entries]
+    for dataset in settings["datasets"]:
+        dataset |= {key: locate(dataset[key]) for key in ("data", "images") if key in dataset}
+    for model in settings["models"]:
+        model["source"] = locate(model.get("source"), if_there=True)
+        if isinstance(parts := model.get("parts"), dict):
+            model["parts"] = {name: locate(part, if_there=True) for name, part in parts.items()}
+    if isinstance(methods := settings.get("methods"), list):
+        settings["methods"] = [locate(each) if _is_file(each) else each for each in methods]
+    elif isinstance(methods, dict):
+        methods |= {label: locate(each) for label, each in methods.items() if _is_file(each)}
+    return settings
+
+
+def _is_file(method: object) -> bool:
+    return isinstance(method, str) and method.endswith(".json")

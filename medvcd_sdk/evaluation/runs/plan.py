@@ -1,0 +1,142 @@
+"""An experiment worked out in full: what to ask, in which batches, and its manifest."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.evaluation.adversarial import Condition, make_conditions
+from medvcd_sdk.evaluation.items import FORMAT, Item
+from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
+from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model
+from medvcd_sdk.evaluation.runs.selection import Selection, select
+
+_LIBRARIES = ("medvcd-sdk", "torch", "transformers", "pillow", "pydicom", "numpy")
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
+
+
+@dataclass(frozen=True)
+class Unit:
+    """All the questions about one image under one condition and seed: what a worker is dealt."""
+
+    dataset: Dataset
+    condition: Condition
+    seed: int
+    batches: list[list[Item]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    arms: list[Arm]
+    conditions: list[Condition]
+    selections: list[Selection]
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Self:
+        """Checks all that can be checked without a model."""
+        arms, conditions = make_arms(experiment), make_conditions(experiment.conditions)
+        selections = [select(dataset) for dataset in experiment.datasets]
+        for arm, selection in product(arms, selections):
+            shared = arm.tuned_on & selection.images
+            if shared and selection.dataset.part != "dev":
+                raise InputError(
+                    f"{arm.label} was tuned on {len(shared)} of the images of "
+                    f"{selection.dataset.name}. Pass --part test, with the --split-seed and "
+                    "--dev-share that tuning had, or tune on other images."
+                )
+        return cls(experiment, arms, conditions, selections)
+
+    def units(self) -> Iterator[Unit]:
+        """The same for every worker and after any resume, so that no answer depends on those."""
+        for selection, condition, seed in product(
+            self.selections, self.conditions, self.experiment.seeds
+        ):
+            size = 1 if condition.per_question else self.experiment.batch_size
+            by_image: dict[Any, dict[str, list[Item]]] = {}
+            for item in selection.items:
+                by_image.setdefault(item.sources, {}).setdefault(item.kind, []).append(item)
+            for kinds in by_image.values():
+                batches = [
+                    items[start : start + size]
+                    for items in kinds.values()
+                    for start in range(0, len(items), size)
+                ]
+                yield Unit(selection.dataset, condition, seed, batches)
+
+    def manifest(self) -> dict[str, Any]:
+        """A resumed run must have the same "settings". Files may move, and libraries change."""
+        experiment = self.experiment
+        items = sum(len(selection.items) for selection in self.selections)
+        grid = len(experiment.models) * len(self.conditions) * len(experiment.seeds)
+        return {
+            "format": FORMAT,
+            "expected_answers": items * grid * len(self.arms),
+            "settings": {
+                "models": {model.name: _model_settings(model) for model in experiment.models},
+                "datasets": {each.dataset.name: _data_settings(each) for each in self.selections},
+                "methods": {arm.label: _arm_settings(arm) for arm in self.arms},
+                "conditions": sorted(condition.label for condition in self.conditions),
+                "seeds": sorted(experiment.seeds),
+                **experiment.model_dump(
+                    include={"prompts", "max_new_tokens", "constrain", "batch_size"}
+                ),
+            },
+            "sources": {
+                "models": {model.name: model.source for model in experiment.models},
+                "datasets": {
+                    dataset.name: dataset.model_dump(include={"data", "images"})
+                    for dataset in experiment.datasets
+                },
+            },
+            "loaded": {},
+            "versions": [
+                {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+            ],
+        }
+
+
+def _model_settings(model: Model) -> dict[str, Any]:
+    return model.model_dump(exclude={"name", "source", "parts", "device_map"}) | {
+        "checkpoint": _identity(model.source),
+        "parts": {name: _identity(part) for name, part in model.parts.items()},
+    }
+
+
+def _data_settings(selection: Selection) -> dict[str, Any]:
+    return selection.dataset.model_dump(exclude={"name", "data", "images"}) | {
+        "items": len(selection.items),
+        "data_sha256": selection.items_digest(),
+        "images_sha256": selection.images_digest(),
+    }
+
+
+def _arm_settings(arm: Arm) -> dict[str, Any]:
+    return {
+        "method": arm.method.name,
+        "options": arm.options,
+        "generate": dict(arm.generate),
+        "threshold": arm.threshold,
+    }
+
+
+def _identity(source: str) -> str:
+    """A Hub id as it is. For local weights, a digest of samples: all would take minutes."""
+    path = Path(source)
+    if not path.exists():
+        return source
+    digest = sha256()
+    for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+        if file.is_file():
+            size = file.stat().st_size
+            digest.update(str(size).encode())
+            with file.open("rb") as stream:
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    stream.seek(start)
+                    digest.update(stream.read(_SAMPLE_BYTES))
+    return f"sampled-sha256:{digest.hexdigest()[:16]}"

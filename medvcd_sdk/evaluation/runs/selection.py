@@ -1,0 +1,120 @@
+"""Which items of a dataset a run uses: the split by image, the seeded subset and the limit."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import file_digest, sha256
+from pathlib import Path
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.evaluation.datasets.reading import read_items
+from medvcd_sdk.evaluation.items import Item, seed_from
+from medvcd_sdk.evaluation.runs.config import Dataset
+
+
+class MissingImagesError(InputError):
+    """Its message names rows only, since a file name can identify a patient. See `paths`."""
+
+    def __init__(self, message: str, paths: Sequence[Path] = ()) -> None:
+        super().__init__(message)
+        self.paths = paths
+
+
+@dataclass(frozen=True)
+class Selection:
+    dataset: Dataset
+    items: list[Item]
+    digests: Mapping[Path | bytes, str]  # Of each image's content.
+
+    @property
+    def images(self) -> set[str]:
+        return {self.digests[source] for item in self.items for source in item.sources}
+
+    def images_digest(self) -> str:
+        return _digest([[self.digests[source] for source in item.sources] for item in self.items])
+
+    def items_digest(self) -> str:
+        """The same wherever the file lies, and however it is saved."""
+        fields = ("id", "image", "question", "gold", "kind", "options", "category")
+        return _digest([[getattr(item, name) for name in fields] for item in self.items])
+
+
+class _Digests(dict[Path | bytes, str]):
+    """Reads each image once, and only if it is needed."""
+
+    def __missing__(self, source: Path | bytes) -> str:
+        if isinstance(source, bytes):
+            digest = sha256(source)
+        else:
+            try:
+                with source.open("rb") as file:
+                    digest = file_digest(file, sha256)
+            except OSError as error:
+                raise MissingImagesError(
+                    f"An image cannot be opened: {error.strerror}.", [source]
+                ) from None
+        self[source] = digest.hexdigest()[:16]
+        return self[source]
+
+
+def select(dataset: Dataset) -> Selection:
+    items = read_items(
+        dataset.data,
+        dataset.images,
+        name=dataset.name,
+        columns=dataset.columns,
+        where=dataset.where,
+        max_images=dataset.max_images,
+    )
+    digests = _Digests()
+    if dataset.skip_missing:
+        items = [item for item in items if _has_images(item)]
+    if dataset.part != "all":
+        # By content, so that a copy under another name, or in another dataset, falls alike.
+        _require_images(items, dataset)
+        items = [item for item in items if _part(digests[item.sources[0]], dataset) == dataset.part]
+    if dataset.subset is not None:
+        drawn = sorted(items, key=lambda item: seed_from("subset", dataset.split_seed, item.image))
+        chosen = {item.id for item in drawn[: dataset.subset]}
+        items = [item for item in items if item.id in chosen]
+    items = items[: dataset.limit]
+    if not items:
+        raise InputError(
+            f"No item of {dataset.name} is left to run. Check --images, --part and --dev-share."
+        )
+    _require_images(items, dataset)
+    return Selection(dataset, items, {s: digests[s] for item in items for s in item.sources})
+
+
+def _part(digest: str, dataset: Dataset) -> str:
+    return (
+        "dev"
+        if seed_from("part", dataset.split_seed, digest) / 2**63 < dataset.dev_share
+        else "test"
+    )
+
+
+def _has_images(item: Item) -> bool:
+    return bool(item.sources) and all(map(_exists, item.sources))
+
+
+def _exists(source: Path | bytes) -> bool:
+    try:
+        return isinstance(source, bytes) or source.is_file()
+    except OSError:  # Too long to be a name, or in a closed folder.
+        return False
+
+
+def _require_images(items: list[Item], dataset: Dataset) -> None:
+    if lacking := [item for item in items if not _has_images(item)]:
+        paths = {s for item in lacking for s in item.sources if isinstance(s, Path)}
+        raise MissingImagesError(
+            f"Images are missing from {dataset.images or dataset.data.parent} for {len(lacking)} "
+            f"of {len(items)} items, first at {lacking[0].where}. Correct --images, or leave "
+            "those items out with --skip-missing.",
+            sorted(path for path in paths if not _exists(path)),
+        )
+
+
+def _digest(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import tiny
+from PIL import Image
+
+import medvcd_sdk
+from medvcd_sdk.evaluation.adversarial import Attack, Noise, Target
+
+
+def change(before, after):
+    return np.asarray(after, int) - np.asarray(before, int)
+
+
+def test_noise_is_seeded_grey_and_of_the_stated_size():
+    grey = Image.new("RGB", (90, 60), (128, 128, 128))
+    [first], [again], [other] = (Noise(sigma=10).apply([grey], seed) for seed in (0, 0, 1))
+    assert first == again != other
+    assert change(grey, first).std() == pytest.approx(10, rel=0.05)
+    assert (np.asarray(first)[..., 0] == np.asarray(first)[..., 2]).all()
+
+
+@pytest.mark.parametrize("tiles", [False, True])
+def test_the_attack_follows_the_gradient_through_the_processor(checkpoint, tiles):
+    vlm = medvcd_sdk.load(checkpoint, "plain", processor_kwargs={"do_image_splitting": tiles})
+    image, question = tiny.picture(size=(300, 170)), "Is it so?"
+
+    def yes(shown):
+        return vlm.ask(shown, question, choices=["yes", "no"]).choices["yes"]
+
+    attacked = {
+        right: Attack(epsilon=4, steps=3).against(
+            Target(vlm, question, ["yes", "no"], [right]), [image], seed=0
+        )[0]
+        for right in ("yes", "no")
+    }
+    noisy = [yes(Noise(sigma=4).apply([image], seed)[0]) for seed in range(5)]
+    assert yes(attacked["yes"]) < min(noisy) and max(noisy) < yes(attacked["no"])
+    assert abs(change(image, attacked["yes"])).max() == 4
+    assert all(parameter.grad is None for parameter in vlm.model.parameters())
+
+
+def test_in_a_run_every_method_sees_the_same_attacked_image(run, data):
+    result = run(
+        datasets={"data": data, "limit": 4},
+        methods="plain, medvcd(alpha=0, beta=0, keep_ratio=1)",
+        conditions="clean, attack(steps=2)",
+    )
+    assert not any(record.error for record in result.records)
+    found = {(r.family, r.condition[:5], r.id): r.choices for r in result.records}
+    for item, right in (("0", "yes"), ("1", "no"), ("2", "B")):
+        assert found["plain", "attac", item] == pytest.approx(found["medvcd", "attac", item])
+        assert found["plain", "attac", item][right] < found["plain", "clean", item][right]

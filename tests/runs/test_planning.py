@@ -1,0 +1,104 @@
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from medvcd_sdk import MedVCD
+from medvcd_sdk.errors import OptionError
+from medvcd_sdk.evaluation import Experiment
+from medvcd_sdk.evaluation.runs.arms import make_arms
+from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
+from medvcd_sdk.evaluation.runs.config import Dataset
+from medvcd_sdk.evaluation.runs.plan import Plan
+from medvcd_sdk.evaluation.runs.selection import select
+
+
+def arms(methods, **settings):
+    experiment = Experiment(models="m", datasets="d", methods=methods, **settings)
+    return {arm.label: arm.search for arm in make_arms(experiment)}
+
+
+def test_every_setting_has_its_own_label_and_every_search_its_control():
+    assert arms(["medvcd(alpha=[0.3, 1], num_beams=[1, 3])", MedVCD(), MedVCD(beta=0)]) == {
+        "medvcd": "greedy",
+        "medvcd(num_beams=3)": "beams=3",
+        "medvcd(alpha=1)": "greedy",
+        "medvcd(alpha=1, num_beams=3)": "beams=3",
+        "medvcd(beta=0)": "greedy",
+        "plain": "greedy",
+        "plain(num_beams=3)": "beams=3",
+    }
+    assert arms("medvcd-paper", controls=False) == {"medvcd-paper": "beams=2"}
+    sampled = arms("medvcd-paper", generate={"num_beams": 1, "do_sample": True, "top_p": 0.9})
+    assert sampled == dict.fromkeys(["medvcd-paper", "plain"], "sample, top_p=0.9")
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["alpha", "b", "c_d"]),
+        st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | st.text("ab, )('"),
+    )
+)
+def test_a_label_reads_back_as_its_settings(options):
+    assert parse_calls(f"{write_call('a-b', options)}, c") == [("a-b", options), ("c", {})]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"seed": 1}, "seed: no such setting"),
+        ({"datasets": {"data": "d", "limit": 0}}, "datasets.0.limit"),
+        ({"models": ["a/m", "b/m"]}, "'m' is there twice"),
+        ({"prompts": {"open": "{question} {report}"}}, "not report"),
+        ({"methods": "medvdc"}, "Did you mean 'medvcd'"),
+        ({"methods": "medvcd(alpha=exit())"}, "Cannot read"),
+        ({"methods": "medvcd(alpha=1"}, "bracket"),
+        ({"methods": f"medvcd(alpha={[1] * 40}, beta={[1] * 40})"}, "1000 settings"),
+        ({"methods": {"ours": "medvcd(alpha=[1, 2])"}}, "both labelled"),
+        ({"methods": {"plain": "medvcd"}}, "both labelled"),
+        ({"generate": {"temperature": 0.2}}, "do_sample"),
+        ({"generate": {"beams": 2}}, "num_beams"),
+        ({"conditions": "attack(epsilon=0.03)"}, "pass 8"),
+        ({"conditions": "blur"}, "attack, clean, noise"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_file_is_read(settings, message):
+    with pytest.raises(OptionError, match=message):
+        Plan.of(Experiment(**{"models": "m", "datasets": "d"} | settings))
+
+
+def test_paths_in_a_config_start_at_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCANS", "/scans")
+    (tmp_path / "local").mkdir()
+    (tmp_path / "e.toml").write_text(
+        'models = ["local", "org/胸片"]\nmethods = ["tuned.json"]\n'
+        '[[datasets]]\ndata = "set.csv"\nimages = "$SCANS/x"',
+        encoding="utf-8-sig",
+    )
+    experiment = Experiment.from_file(tmp_path / "e.toml")
+    assert [model.source for model in experiment.models] == [str(tmp_path / "local"), "org/胸片"]
+    assert experiment.methods == [str(tmp_path / "tuned.json")]
+    assert experiment.datasets[0].data == tmp_path / "set.csv"
+    assert experiment.datasets[0].images.as_posix() == "/scans/x"
+
+
+def test_parts_share_no_image_even_under_another_name(tmp_path, write_dataset):
+    data = write_dataset(tmp_path, 40)
+    for number in range(10):
+        shutil.copy(tmp_path / f"patient{number}.png", tmp_path / f"patient{number + 10}.png")
+    dev, test = (select(Dataset(data=data, part=part)) for part in ("dev", "test"))
+    assert not dev.images & test.images
+    assert len(dev.items) + len(test.items) == 160 and 20 < len(dev.items) < 80
+    assert select(Dataset(data=data, part="dev", split_seed=1)).images != dev.images
+
+
+def test_a_subset_is_seeded_nested_and_of_whole_images(tmp_path, write_dataset):
+    data = write_dataset(tmp_path, 20)
+
+    def subset(size, seed=0):
+        return set(select(Dataset(data=data, subset=size, split_seed=seed)).items)
+
+    assert subset(8) == subset(8) != subset(8, seed=1)
+    assert subset(8) < subset(13) and len(subset(13)) == 13
+    assert len({item.image for item in subset(8)}) == 2

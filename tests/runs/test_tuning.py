@@ -1,0 +1,73 @@
+import json
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import medvcd_sdk
+from medvcd_sdk.cli.run import run
+from medvcd_sdk.cli.tune import tune
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.evaluation import read_run
+from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.metrics.closed import mark
+from medvcd_sdk.evaluation.tuning import choose_threshold
+
+
+def marks(*groups):
+    return [
+        mark(Record(id="", method="", kind="yes_no", gold="yes", reply=reply, confidence=level))
+        for level, right, wrong in groups
+        for reply in ["yes"] * right + ["no"] * wrong
+    ]
+
+
+def test_the_threshold_is_the_lowest_that_is_safe():
+    found = choose_threshold(marks((0.9, 50, 0), (0.8, 44, 6), (0.6, 50, 50)), 0.2)
+    assert found == {
+        "threshold": 0.8,
+        "coverage": 0.5,
+        "risk": pytest.approx(0.06),
+        "max_risk": 0.2,
+    }
+
+
+def test_a_few_lucky_answers_set_no_threshold():
+    assert choose_threshold(marks((0.9, 4, 0), (0.6, 50, 50)), 0.2)["threshold"] is None
+
+
+def test_tune_then_run_from_the_command_line(checkpoint, write_dataset, tmp_path):
+    app = typer.Typer()
+    app.command()(run)
+    app.command()(tune)
+    data, tuned = write_dataset(tmp_path, 8), tmp_path / "tuned.json"
+    common = ["--model", checkpoint, "--data", data, "--constrain", "--where", "kind=yes_no|choice"]
+    common += ["--processor", "do_image_splitting=false", "--dev-share", "0.5"]
+
+    def call(*arguments):
+        return CliRunner().invoke(app, [*map(str, [*arguments, *common])], catch_exceptions=False)
+
+    sweep = "medvcd(alpha=[0.3, 9], plausibility=0)"
+    result = call("tune", "--method", sweep, "--max-risk", "0.95", "--out", tuned)
+    settings, dev = json.loads(tuned.read_text()), read_run(tmp_path / "tuned.run").records
+    right = {r.method: [mark(s).correct for s in dev if s.method == r.method] for r in dev}
+    accuracy = {label: sum(each) / len(each) for label, each in right.items()}
+    assert settings["validation"] == pytest.approx(accuracy)
+    assert settings["plain"] == pytest.approx(accuracy.pop("plain"))
+    assert accuracy[settings["label"]] == max(accuracy.values())
+    assert settings["label"] in result.stdout and "answers" in result.stderr
+
+    vlm = medvcd_sdk.load(checkpoint, tuned)
+    assert vlm.threshold == settings["threshold"] > 0
+    assert vlm.wrapped.method == medvcd_sdk.MedVCD(**settings["options"])
+
+    with pytest.raises(InputError, match=r"was tuned on.*--part test"):
+        call("run", "--methods", tuned, "--out", tmp_path / "test")
+    tuned.write_text(json.dumps(settings | {"threshold": 1.0}))
+    result = call(
+        "run", "--methods", f"plain,{tuned}", "--part", "test", "--out", tmp_path / "test"
+    )
+    test = read_run(tmp_path / "test").records
+    assert f"holds {len(test)} answers; 0 failed" in result.stdout
+    assert not {r.image for r in dev} & {r.image for r in test}
+    assert all(r.abstained == (r.family == "medvcd") and r.reply for r in test)
