@@ -2,19 +2,45 @@
 
 from collections.abc import Callable
 
+from medvcd_adapters.clip import (
+    CLIPAdapter,
+    CLIPLoader,
+    OpenClipAdapter,
+    OpenClipLoader,
+    PubMedCLIPLoader,
+)
+from medvcd_adapters.internvl2 import InternVL2Loader
+from medvcd_adapters.llava_med import LlavaMedLoader
+from medvcd_adapters.med_flamingo import MedFlamingoAdapter, MedFlamingoLoader
 from medvcd_adapters.native import CrossAttentionAdapter, TokenIdAdapter
 from medvcd_adapters.native_checkpoints import NativeLoader
+from medvcd_adapters.qwen_vl import QwenVLLoader
 from medvcd_sdk import Adapter, hookimpl
 from medvcd_sdk.plugin.loader import Loader
 
 
 @hookimpl
 def medvcd_register_adapters(register: Callable[[type[Adapter]], None]) -> None:
-    for adapter in (TokenIdAdapter, CrossAttentionAdapter):
+    for adapter in (
+        TokenIdAdapter,
+        CrossAttentionAdapter,
+        MedFlamingoAdapter,
+        CLIPAdapter,
+        OpenClipAdapter,
+    ):
         register(adapter)
 
 
 @hookimpl
 def medvcd_register_loaders(register: Callable[[type[Loader]], None]) -> None:
-    for loader in (NativeLoader,):
+    for loader in (
+        NativeLoader,
+        LlavaMedLoader,
+        MedFlamingoLoader,
+        InternVL2Loader,
+        QwenVLLoader,
+        CLIPLoader,
+        OpenClipLoader,
+        PubMedCLIPLoader,
+    ):
         register(loader)

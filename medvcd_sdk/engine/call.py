@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import GenerationMixin, LogitsProcessorList
+from transformers import GenerationMixin, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
 from medvcd_sdk.engine import caches
 from medvcd_sdk.engine.branch import BranchRows, branch_inputs
 from medvcd_sdk.engine.carry import Carry, resume
-from medvcd_sdk.engine.compiled import CompiledSteps, Compiler
+from medvcd_sdk.engine.compiled import CompiledSteps
+from medvcd_sdk.engine.compiler import Compiler
 from medvcd_sdk.engine.cutoff import Cutoff
 from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products
 from medvcd_sdk.engine.request import TAPPED, check_call, check_model
@@ -25,7 +26,7 @@ from medvcd_sdk.engine.tokens import keep_tokens, media_of, real_tokens
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import NoImageWarning, OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.method import Method, Need, Prompt, Step
+from medvcd_sdk.plugin.method import Engine, Method, Need, Prompt, Step
 
 Observer = Callable[[Step, Tensor], None]
 _GROWTH = 64
@@ -87,10 +88,9 @@ class Call:
 
     def generate(self, arguments: Kwargs) -> Any:
         inputs = self._prepare(arguments)
-        processors = LogitsProcessorList([*(inputs.get("logits_processor") or []), self.cutoff])
-        inputs["logits_processor"] = processors
         if search := self.method.search():
-            inputs["custom_generate"] = search
+            engine = Engine(self._memories, self.setup.observe or (lambda step, scored: None))
+            inputs["custom_generate"] = partial(search, engine)
         for module in self.adapter.model.modules():
             if isinstance(module, GenerationMixin):
                 self._take_over(module)
@@ -120,6 +120,8 @@ class Call:
         if "use_cache" not in inputs and not config.use_cache:
             inputs["use_cache"] = config.use_cache = True
         check_call(adapter, method, inputs, config)
+        if self.setup.compiler and config.output_hidden_states:
+            raise UnsupportedError("output_hidden_states needs compile=False.")
         self.given_cache = inputs.get("cache")
         real = real_tokens(inputs)
         decoder_only = not adapter.model.config.is_encoder_decoder
@@ -130,6 +132,12 @@ class Call:
         if used and (not self.untouched or hasattr(self.given_cache, "medvcd_carry")):
             self.carry = resume(adapter, method, inputs)
         self.inputs = dict(inputs)
+        processors = LogitsProcessorList([*(inputs.get("logits_processor") or []), self.cutoff])
+        if method.cutoff and config.repetition_penalty not in (None, 1):
+            # It scales the contrasted scores, so it must not decide what is plausible.
+            processors.append(RepetitionPenaltyLogitsProcessor(config.repetition_penalty))
+            inputs["repetition_penalty"] = 1.0
+        inputs["logits_processor"] = processors
         if encoded := inputs.get("mm_encoder_outputs"):
             # Beam search expands these in place.
             inputs["mm_encoder_outputs"] = {kind: copy(out) for kind, out in encoded.items()}
@@ -167,10 +175,16 @@ class Call:
                     kwargs["encoder_outputs"] = copy(kwargs["encoder_outputs"])
             return expand(expand_size=expand_size, input_ids=input_ids, **kwargs)
 
+        # transformers would withhold the tokenizer and the streamer from a method's own loop.
+        extract = generator._extract_generation_mode_kwargs
+        generator._extract_generation_mode_kwargs = lambda _, *args: extract(None, *args)
         generator._validate_model_kwargs = validate_by_name
         generator._expand_inputs_for_generation = remember
         generator._prefill = partial(self._prefill, generator, generator._prefill)
         generator._reorder_cache = self._reorder
+
+    def _memories(self) -> list[dict[str, Tensor]]:
+        return [memory.other for memory in self.tap.layers] if self.tap else []
 
     def _install(self, generator: Any) -> None:
         adapter, method = self.adapter, self.method
@@ -230,6 +244,7 @@ class Call:
             raise _PromptRead
         if Need.BRANCH in self.method.needs:
             step = replace(step, contrast=self._start_branch())
+        self.output = output
         return self._publish(output, step, self.method.score(step))
 
     def _remember_prompt(self) -> None:
@@ -278,12 +293,15 @@ class Call:
         if self.branch:
             inputs = self.branch.join(inputs, index, length)
         if self.setup.compiler and not self.prefilling:
-            if not self.compiled:
-                self.compiled = CompiledSteps(
-                    self.setup.compiler, self.stepper, self.cache, self.linears, self._decode
-                )
-            output, step, scored = self.compiled.step(inputs, index)
-            return self._publish(output, step, scored)
+            self.compiled = self.compiled or CompiledSteps(
+                self.setup.compiler,
+                self.stepper,
+                self.cache,
+                self.linears,
+                self._decode,
+                self.output,
+            )
+            return self._publish(*self.compiled.step(inputs, index))
         device = self.stepper.tokens(inputs).device
         now = Pass(torch.tensor(length - 1, device=device), length, self.method.refreshes(index))
         if self.prefilling:
@@ -314,7 +332,7 @@ class Call:
         if (active := self.cutoff.active) is not None:
             scored = scored.where(active.to(scored.device).unsqueeze(1), step.logits)
         self.cutoff.step, self.cutoff.scored = step, scored
-        if self.setup.observe:
+        if self.setup.observe and not self.method.search():
             self.setup.observe(step, scored)
         output.logits = scored.unsqueeze(1)
         for name in ("hidden_states", "decoder_hidden_states"):

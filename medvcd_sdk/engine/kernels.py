@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 _MOST_ROWS = 64
+_UNROLLED_ROWS = 4
 _SMALLEST_WEIGHT = 2**16
 # More than a processor's cache holds, as in a real step.
 _SAMPLE_BYTES = 48 * 2**20
@@ -69,3 +70,12 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
 
     for layer in linears:
         vars(layer)["forward"] = partial(forward, layer)
+
+
+def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
+    """The product to trace. Written as sums, it compiles to one loop that reads each weight once."""
+    rows = x.reshape(-1, x.shape[-1])
+    if not isinstance(rows.shape[0], int) or rows.shape[0] > _UNROLLED_ROWS:
+        return weights_first(x, layer.weight, layer.bias)
+    product = torch.stack([(layer.weight * row).sum(-1) for row in rows])
+    return (product if layer.bias is None else product + layer.bias).view(*x.shape[:-1], -1)

@@ -1,23 +1,28 @@
 """`wrap`, and what it returns."""
 
+import sys
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn, Self, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from medvcd_sdk.engine.call import Call, Observer, Setup, read_prompt
-from medvcd_sdk.engine.compiled import Compiler
+from medvcd_sdk.engine.compiler import Compiler
+from medvcd_sdk.engine.dual import Scores, decide, similarities
 from medvcd_sdk.engine.encodings import EncodingCache
 from medvcd_sdk.engine.request import check_model
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.method import Method
+from medvcd_sdk.plugin.dual import NO_TEXT, DualAdapter
+from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 
 AdapterSpec = str | type[Adapter] | Adapter | None
+Located = TypeVar("Located", bound=Adapter)
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
 
 
@@ -27,7 +32,7 @@ def _core(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-def _adapt(adapter: Adapter, encodings: EncodingCache | None, twin: Twin) -> Adapter:
+def _adapt(adapter: Located, encodings: EncodingCache | None, twin: Twin) -> Located:
     located = copy(adapter)
     for name in list(vars(located)):
         if isinstance(getattr(type(located), name, None), cached_property):
@@ -74,13 +79,17 @@ class Wrapped(nn.Module):
         """The bare model's forward pass: a decoding method acts in `generate` alone."""
         return self.unwrapped(*args, **kwargs)
 
-    def with_method(self, method: MethodSpec, **options: Any) -> "Wrapped":
+    def with_method(self, method: MethodSpec, **options: Any) -> Self:
         """The same model, compiled code and caches under another method."""
         chosen = make_method(method, **options)
-        return Wrapped(self.unwrapped, chosen, self.adapter, self.compiler, self.encodings)
+        return type(self)(self.unwrapped, chosen, self.adapter, self.compiler, self.encodings)
 
     def _setup(self) -> Setup:
-        adapt = partial(_adapt, self.adapter, self.encodings)
+        encodings = self.encodings
+        if encodings is None and Need.BRANCH in self.method.needs:
+            # For this call alone: a branch may read the same pixels again.
+            encodings = EncodingCache(sys.maxsize)
+        adapt = partial(_adapt, self.adapter, encodings)
         return Setup(self.unwrapped, adapt, self.method, self.compiler)
 
     def generate(self, *args: Any, on_step: Observer | None = None, **kwargs: Any) -> Any:
@@ -106,6 +115,14 @@ class Wrapped(nn.Module):
 
     def describe(self, **inputs: Any) -> str:
         """The adapter, what is hooked and which parts apply; given inputs, the visual tokens."""
+        adapter, hooked = self.adapter, self._hooked(inputs)
+        return (
+            f"{adapter.name} adapter on {type(adapter.model).__name__}: {', '.join(hooked)}\n"
+            f"{self.method.name}: {', '.join(self.method.parts()) or 'off'}"
+            f"{' (compiled)' if self.compiler else ''}\n{self.method!r}"
+        )
+
+    def _hooked(self, inputs: dict[str, Any]) -> list[str]:
         adapter = self.adapter
         cross = sum(site.cross for site in adapter.sites)
         hooked = [f"{len(adapter.sites) - cross} attention layers"]
@@ -114,11 +131,47 @@ class Wrapped(nn.Module):
         if inputs and not cross:
             counts = adapter.visual_tokens(inputs).sum(1).tolist()
             hooked.append(f"{', '.join(map(str, counts))} visual tokens")
-        return (
-            f"{adapter.name} adapter on {type(adapter.model).__name__}: {', '.join(hooked)}\n"
-            f"{self.method.name}: {', '.join(self.method.parts()) or 'off'}"
-            f"{' (compiled)' if self.compiler else ''}\n{self.method!r}"
+        return hooked
+
+
+class WrappedDual(Wrapped):
+    """A dual encoder whose `score` applies a method."""
+
+    adapter: DualAdapter
+
+    def __init__(self, model: nn.Module, method: Method, adapter: Adapter, *rest: Any) -> None:
+        super().__init__(model, method, adapter, *rest)
+        method.check(len(adapter.layers), GenerationConfig(num_beams=1, do_sample=False))
+
+    def score(
+        self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor | None = None
+    ) -> Scores:
+        """Every preprocessed image against every tokenised candidate, under the method."""
+        return self.decide(self.similarities(pixel_values, input_ids, attention_mask))
+
+    def similarities(
+        self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor | None = None
+    ) -> Step:
+        """The first half of `score`: the class token's logits, and the contrast row's."""
+        twin = Twin(self.unwrapped)
+        try:
+            adapter = _adapt(self.adapter, None, twin)
+            return similarities(adapter, self.method, pixel_values, input_ids, attention_mask)
+        finally:
+            twin.release()
+
+    def decide(self, step: Step) -> Scores:
+        """The second half: the method's logits, and the best candidate that passes its cutoff."""
+        return decide(self.method, step, next(self.parameters()).dtype)
+
+    def _setup(self) -> NoReturn:
+        raise UnsupportedError(NO_TEXT)
+
+    def _hooked(self, inputs: dict[str, Any]) -> list[str]:
+        layers = (
+            f"the class token in {len(self.adapter.sites)} attention layers of the vision tower"
         )
+        return ["a dual encoder", self.adapter.tower_fault() or layers]
 
 
 def wrap(
@@ -132,7 +185,7 @@ def wrap(
     """Apply a decoding method to `model`, which is neither copied nor changed.
 
     `method` is a name, a Method or a file from `medvcd tune`; `options` are its settings.
-    Wrapping a wrapped model replaces its method.
+    Wrapping a wrapped model replaces its method. A dual encoder gives a WrappedDual.
     """
     chosen = make_method(method, **options)
     if isinstance(model, Wrapped):
@@ -144,4 +197,8 @@ def wrap(
         )
     if not isinstance(adapter, Adapter):
         adapter = find_adapter(_core(model), adapter)(_core(model))
+    if isinstance(adapter, DualAdapter):
+        if compile:
+            raise OptionError("compile=True speeds up decoding steps; a dual encoder has none.")
+        return WrappedDual(model, chosen, adapter)
     return Wrapped(model, chosen, adapter, Compiler() if compile else None)

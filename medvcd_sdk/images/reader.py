@@ -100,6 +100,11 @@ def _open(name: str) -> BinaryIO:
         raise InputError(f"The image file cannot be opened: {error.strerror}.") from None
 
 
+def is_dicom(opening: bytes) -> bool:
+    """Judged from a file's first 132 bytes."""
+    return opening[128:] == b"DICM" or opening.startswith(_DICOM_OPENINGS)
+
+
 def _decode_stream(stream: BinaryIO, frame: int | None) -> Frame:
     if isinstance(stream, io.TextIOBase) or getattr(stream, "closed", False):
         raise InputError("The image's file object is closed or in text mode. Open it with 'rb'.")
@@ -110,7 +115,7 @@ def _decode_stream(stream: BinaryIO, frame: int | None) -> Frame:
     stream.seek(0)
     if not opening:
         raise InputError("The image file is empty. Copy or export it again.")
-    if opening[128:] == b"DICM" or opening.startswith(_DICOM_OPENINGS):
+    if is_dicom(opening):
         return dicom_frame(pixels_in_file(stream), frame)
     try:
         return raster_frame(stream, frame)

@@ -88,6 +88,8 @@ class Adapter(ABC):
         """Why the model cannot supply `need`, or None if it can."""
         if need is Need.CLASS_ATTENTION:
             return "its adapter exposes no class token that maps onto the visual tokens"
+        if need is Need.PIXELS and type(self).pixels is Adapter.pixels:
+            return "its adapter does not say where they are"
         if need is Need.IMAGE_IN_PROMPT and self.image_in_cross_attention:
             return "its image enters through cross-attention"
         if need is Need.REWIND and self.mixers:

@@ -14,12 +14,14 @@ from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.batching import batches
 from medvcd_sdk.vlm.choices import check_threshold, spellings
 from medvcd_sdk.vlm.prefixes import Prefixes
-from medvcd_sdk.vlm.replies import Replier
+from medvcd_sdk.vlm.replies import Conversation, Replier
 from medvcd_sdk.vlm.streaming import stream
 from medvcd_sdk.vlm.text import Text
 
 ABSTENTION = "I am not sure enough to answer."
 CACHE_BYTES = 2**30
+Reply = Callable[[Sequence[int], Sequence[Conversation]], list[Answer]]
+"""From some questions' indices and their conversations to their answers."""
 
 
 class VLM:
@@ -95,14 +97,13 @@ class VLM:
         if threshold is None:
             threshold = self.threshold if method is None else read_settings(method).get("threshold")
         check_threshold(threshold)
-        replier = self.replier(method)
         asked = [q if isinstance(q, Question) else Question(*q) for q in questions]
-        ways = [None if q.choices is None else spellings(self.text, q.choices) for q in asked]
+        reply = self._prepare(asked, method, settings, constrain)
         answers: dict[int, Answer] = {}
-        for batch in batches(asked, batch_size):
+        # A search of its own holds many rows for each prompt already.
+        for batch in batches(asked, 1 if replier.wrapped.method.search() else batch_size):
             conversations = self.text.conversations([asked[index] for index in batch])
-            replies = replier.reply(conversations, [ways[i] for i in batch], settings, constrain)
-            answers.update(zip(batch, replies, strict=True))
+            answers.update(zip(batch, reply(batch, conversations), strict=True))
             if on_progress:
                 on_progress(len(batch))
         return [
@@ -111,6 +112,20 @@ class VLM:
             else answer
             for _, answer in sorted(answers.items())
         ]
+
+    def _prepare(
+        self,
+        asked: Sequence[Question],
+        method: MethodSpec | None,
+        settings: dict[str, Any],
+        constrain: bool,
+    ) -> Reply:
+        """Refuse what can be refused before any work."""
+        replier = self.replier(method)
+        ways = [None if q.choices is None else spellings(self.text, q.choices) for q in asked]
+        return lambda batch, conversations: replier.reply(
+            conversations, [ways[index] for index in batch], settings, constrain
+        )
 
     def stream(self, image: Any, question: str, **settings: Any) -> Iterator[str]:
         """The text of `ask`, as it is written."""

@@ -49,14 +49,14 @@ class Replier:
         """The arguments of `generate`, on a cached prefix if the prompts share one."""
         images = [[image for turn in turns for image in turn.images] for turns in conversations]
         if images[0] and Prefixes.serve(self.wrapped) and all(i == images[0] for i in images):
-            rows = [self._encode([turns], new_tokens) for turns in conversations]
+            rows = [self.encode([turns], new_tokens) for turns in conversations]
             if batch := self.prefixes.batch(self.wrapped, rows):
                 return batch
             if len(rows) == 1:
                 return rows[0]
-        return self._encode(conversations, new_tokens)
+        return self.encode(conversations, new_tokens)
 
-    def _encode(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
+    def encode(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
         model, inputs = self.wrapped.adapter.model, self.text.encode(conversations)
         length = int(real_tokens(inputs).sum(1).max())
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -73,8 +73,10 @@ class Replier:
                 raise UnsupportedError(
                     "The prompt template left the image out. Add the checkpoint's chat template."
                 )
+        # accelerate's hooks place the inputs of a model whose first weights are offloaded.
+        device = "cpu" if model.device.type == "meta" else model.device
         return {
-            name: value.to(model.device, model.dtype if value.is_floating_point() else None)
+            name: value.to(device, model.dtype if value.is_floating_point() else None)
             if isinstance(value, Tensor)
             else value
             for name, value in inputs.items()

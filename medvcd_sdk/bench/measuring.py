@@ -1,0 +1,136 @@
+"""Runs arms in turn, so that a machine's drift falls on all alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from medvcd_sdk.errors import MedVCDError
+
+
+class Outcome(NamedTuple):
+    tokens: int
+    """New tokens, over all rows."""
+    decoding_seconds: float | None = None
+    """The time after the first token, where the arm knows it."""
+
+
+@dataclass
+class Arm:
+    name: str
+    run: Callable[[], Outcome]
+    warm_up: Callable[[], object] | None = None
+    """Untimed work that comes first; by default, `run`."""
+    compile_seconds: Callable[[], float] = float
+    """A running total."""
+    times: list[tuple[float, Outcome]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result:
+    work: str
+    arm: str
+    refused: str | None = None
+    seconds: float | None = None
+    tokens_per_second: float | None = None
+    time_ratio: float | None = None
+    """The median, over the repeats, of this arm's time over the first arm's."""
+    time_ratio_range: tuple[float, float] | None = None
+    decoding_ratio: float | None = None
+    peak_bytes: int | None = None
+    """The weights, plus the most that the call's tensors held at once."""
+    memory_ratio: float | None = None
+    compile_seconds: float | None = None
+    pays_after_tokens: int | None = None
+    """When compiling has saved what it cost, against the same method uncompiled."""
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
+    """Counted at torch's allocator: a process's resident size hides what an earlier arm freed."""
+    if next(model.parameters()).is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        return torch.cuda.max_memory_allocated()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        # Millions of operator events would dwarf the allocations.
+        torch.autograd._enable_record_function(False)
+        try:
+            run()
+        finally:
+            torch.autograd._enable_record_function(True)
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return weights + int(max(accumulate(changes), default=0))
+
+
+def compare(
+    work: str,
+    arms: Sequence[Arm],
+    model: nn.Module,
+    *,
+    repeats: int = 3,
+    memory: bool = True,
+    on_run: Callable[[str], None] = lambda _: None,
+) -> list[Result]:
+    """Each arm against the first."""
+    refused, compiling = {}, {}
+    for arm in arms:
+        on_run(f"{work}: warming up {arm.name}")
+        before = arm.compile_seconds()
+        try:
+            (arm.warm_up or arm.run)()
+        except MedVCDError as refusal:
+            if arm is arms[0]:
+                raise
+            refused[arm.name] = str(refusal)
+        compiling[arm.name] = arm.compile_seconds() - before
+    running = [arm for arm in arms if arm.name not in refused]
+    for repeat in range(repeats):
+        for arm in running if repeat % 2 == 0 else reversed(running):
+            on_run(f"{work}: {arm.name}, run {repeat + 1} of {repeats}")
+            start = now()
+            outcome = arm.run()
+            arm.times.append((now() - start, outcome))
+    peaks = {}
+    for arm in running if memory else ():
+        on_run(f"{work}: memory of {arm.name}")
+        peaks[arm.name] = peak_bytes(model, arm.run)
+    per_token = {arm.name: median(s / out.tokens for s, out in arm.times) for arm in running}
+
+    def result(arm: Arm) -> Result:
+        pairs = list(zip(arm.times, arms[0].times, strict=True))
+        ratios = [mine[0] / base[0] for mine, base in pairs]
+        decoding = [(mine[1].decoding_seconds, base[1].decoding_seconds) for mine, base in pairs]
+        ratios_after_first = [mine / base for mine, base in decoding if mine and base]
+        saved = per_token.get(arm.name.removesuffix(", compiled"), 0) - per_token[arm.name]
+        return Result(
+            work,
+            arm.name,
+            seconds=median(seconds for seconds, _ in arm.times),
+            tokens_per_second=1 / per_token[arm.name],
+            time_ratio=median(ratios),
+            time_ratio_range=(min(ratios), max(ratios)),
+            decoding_ratio=median(ratios_after_first) if ratios_after_first else None,
+            peak_bytes=peaks.get(arm.name),
+            memory_ratio=peaks[arm.name] / peaks[arms[0].name] if peaks else None,
+            compile_seconds=compiling[arm.name] or None,
+            pays_after_tokens=round(compiling[arm.name] / saved) if saved > 0 else None,
+        )
+
+    return [
+        Result(work, arm.name, refused[arm.name]) if arm.name in refused else result(arm)
+        for arm in arms
+    ]

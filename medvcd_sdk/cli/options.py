@@ -1,0 +1,114 @@
+"""Options and progress displays that several commands share."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from medvcd_sdk.errors import OptionError
+
+if TYPE_CHECKING:
+    from medvcd_sdk.plugin.method import Method
+    from medvcd_sdk.vlm.model import VLM
+
+Pairs = list[str] | None
+
+
+def option(panel: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
+
+
+Model = Annotated[str, option("Model", "A Hub id or folder.")]
+Revision = Annotated[str | None, option("Model", "A Hub branch or commit.")]
+Dtype = Annotated[str | None, option("Model", "float32, bfloat16 or float16.")]
+DeviceMap = Annotated[str | None, option("Model", "cpu, cuda:0 or auto.")]
+Compile = Annotated[bool | None, option("Model", "Compile the decoding step.")]
+Processor = Annotated[Pairs, option("Model", "NAME=VALUE for the processor. Repeatable.")]
+Parts = Annotated[Pairs, option("Model", "NAME=FOLDER of weights it lacks, such as its base.")]
+
+Image = Annotated[Path, typer.Argument(help="A DICOM, PNG, JPEG or TIFF file.", readable=False)]
+Window = Annotated[str | None, option("Data", "A CT window, such as lung or 40,400.")]
+Frame = Annotated[int | None, option("Data", "The frame of multi-frame files, from 0.")]
+
+MethodName = Annotated[
+    str, option("Decoding", "A name with any options, such as medvcd(alpha=0.5), or a tuned file.")
+]
+Generate = Annotated[Pairs, option("Decoding", "NAME=VALUE, such as num_beams=2. Repeatable.")]
+MaxNewTokens = Annotated[int | None, option("Decoding", "The most tokens in an answer.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def pairs(texts: Pairs) -> dict[str, str]:
+    found = [text.partition("=") for text in texts or ()]
+    for name, equals, _ in found:
+        if not equals:
+            raise OptionError(f"{name!r} has no value. Write NAME=VALUE.")
+    return {name.strip(): value.strip() for name, _, value in found}
+
+
+def literals(texts: Pairs) -> dict[str, Any]:
+    from medvcd_sdk.evaluation.runs.calls import parse_options
+
+    return parse_options(", ".join(texts or ()))
+
+
+def generation(given: dict[str, Any]) -> dict[str, Any]:
+    most = given["max_new_tokens"]
+    return literals(given["generate"]) | ({} if most is None else {"max_new_tokens": most})
+
+
+def one_method(text: str) -> tuple[str, dict[str, Any]]:
+    from medvcd_sdk.evaluation.runs.calls import parse_calls
+
+    calls = [(text, {})] if text.endswith(".json") else parse_calls(text)
+    if len(calls) > 1:
+        raise OptionError(f"--method takes one method, and {text!r} gives {len(calls)}.")
+    return calls[0]
+
+
+def read_picture(path: Path, given: dict[str, Any]) -> Any:
+    from medvcd_sdk.images import parse_window, read_image
+
+    window = given["window"] and parse_window(given["window"])
+    return read_image(path, frame=given["frame"], window=window)
+
+
+def load_model(given: dict[str, Any], method: "str | Method", **settings: Any) -> "VLM":
+    """The model that a command's parameters name."""
+    from transformers.utils.logging import disable_progress_bar
+
+    from medvcd_sdk.vlm.loading import load
+
+    if not sys.stderr.isatty():
+        disable_progress_bar()
+    return load(
+        given["model"],
+        method,
+        compile=bool(given.get("compile")),
+        dtype=given.get("dtype"),
+        device_map=given.get("device_map"),
+        revision=given.get("revision"),
+        processor_kwargs=literals(given.get("processor")),
+        parts=pairs(given.get("model_part")),
+        **settings,
+    )
+
+
+@contextmanager
+def status(first: str) -> Iterator[Callable[[str], None]]:
+    """Says on stderr what is being done: a spinner on a terminal, else a line for each stage."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        print(first, file=sys.stderr)
+        yield lambda stage: print(stage, file=sys.stderr)
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+        task = progress.add_task(first)
+        yield lambda stage: progress.update(task, description=stage)
