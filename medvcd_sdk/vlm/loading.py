@@ -5,8 +5,10 @@ import torch
 
 from medvcd_sdk.engine.wrapped import AdapterSpec, wrap
 from medvcd_sdk.errors import OptionError
+from medvcd_sdk.plugin.dual import DualPrompter
 from medvcd_sdk.plugin.loader import Checkpoint, LoadOptions
 from medvcd_sdk.plugin.registry import MethodSpec, find_loader, make_method, read_settings, unknown
+from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import CACHE_BYTES, VLM
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
@@ -55,7 +57,8 @@ def load(
             {name: os.fspath(place) for name, place in (parts or {}).items()},
         ),
     )
-    wrapped = wrap(
-        model, chosen.with_tokenizer(prompter.tokenizer), adapter=adapter, compile=compile
-    )
-    return VLM(wrapped, prompter, read_settings(method).get("threshold"), cache_bytes)
+    dual = isinstance(prompter, DualPrompter)
+    chosen = chosen if dual else chosen.with_tokenizer(prompter.tokenizer)
+    wrapped = wrap(model, chosen, adapter=adapter, compile=compile)
+    kind = DualVLM if dual else VLM
+    return kind(wrapped, prompter, read_settings(method).get("threshold"), cache_bytes)

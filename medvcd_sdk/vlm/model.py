@@ -101,7 +101,8 @@ class VLM:
         reply = self._prepare(asked, method, settings, constrain)
         answers: dict[int, Answer] = {}
         # A search of its own holds many rows for each prompt already.
-        for batch in batches(asked, 1 if replier.wrapped.method.search() else batch_size):
+        searches = make_method(self.wrapped.method if method is None else method).search()
+        for batch in batches(asked, 1 if searches else batch_size):
             conversations = self.text.conversations([asked[index] for index in batch])
             answers.update(zip(batch, reply(batch, conversations), strict=True))
             if on_progress:

@@ -1,0 +1,123 @@
+"""A method on a dual encoder, in one pass through its vision tower.
+
+The class token plays the newest token: the patches are its prompt, and a copy of it is the contrast
+row. Positions are in the embeddings already, so the layers may take the tokens in the tap's order.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from medvcd_sdk.engine.cutoff import Cutoff
+from medvcd_sdk.engine.request import TAPPED
+from medvcd_sdk.engine.tap import Pass, Tap
+from medvcd_sdk.errors import InputError, UnsupportedError
+from medvcd_sdk.plugin.dual import DualAdapter
+from medvcd_sdk.plugin.method import Method, Need, Step
+
+_TEXTS_AT_ONCE = 64
+
+
+class Scores(NamedTuple):
+    logits: Tensor
+    """Under the method, before its cutoff: (images, candidates), float32 or wider."""
+    best: Tensor
+    """Each image's best candidate among those that pass the cutoff: (images,)."""
+
+
+class _Steering:
+    """Hooks a twin's tower, whose output then has the contrast rows after the images' own."""
+
+    def __init__(self, adapter: DualAdapter, method: Method) -> None:
+        self.adapter, self.method = adapter, method
+        self.row = method.contrast_row() if Need.CONTRAST_ROW in method.needs else None
+        self.tap = Tap(adapter, method, self.row)
+        self.stopped: Tensor | None = None
+        self.mask: Tensor
+        for index, site in enumerate(adapter.sites):
+            adapter.tap(site.module, partial(self._attend, index))
+        layers = adapter.layers
+        layers[0].register_forward_pre_hook(self._enter)
+        layers[-1].register_forward_hook(self._leave)
+        if self.row and self.row.stop_layer and self.row.stop_layer < len(layers):
+            layers[self.row.stop_layer].register_forward_pre_hook(self._stop)
+
+    def _enter(self, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        tap, states = self.tap, args[0].roll(-1, 1)
+        visual = self.adapter.visual_tokens({"hidden_states": args[0]}).roll(-1, 1)
+        real = torch.ones_like(visual)
+        tap.start(visual, real, real[:, 0])
+        slot = torch.tensor(states.shape[1] - 1)
+        if self.row:
+            if self.row.stop_layer == 0:
+                seen = ~tap.shared.per_key["hidden"].unsqueeze(-1)
+                self.stopped = states.where(seen, torch.nan).nanmean(1)
+            states = torch.cat([states, states[:, -1:]], 1)
+        length = states.shape[1]
+        self.mask = real.new_ones(1, 1, 1, length)
+        tap.resize(length)
+        tap.now = Pass(slot, length, self.method.refreshes(0), real)
+        return (states, *args[1:])
+
+    def _attend(
+        self, index: int, query: Tensor, key: Tensor, value: Tensor, _: None, **options: Any
+    ) -> tuple[Tensor, None]:
+        # With no mask the tap would take the attention to be causal.
+        return self.tap.attend(index, query, key, value, self.mask.to(key.device), **options)
+
+    def _stop(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self.stopped = args[0][:, -1].clone()
+
+    def _leave(self, _: nn.Module, args: tuple[Tensor, ...], states: Tensor) -> Tensor:
+        if self.tap.now.taps != len(self.tap.sites):
+            raise UnsupportedError(
+                "The vision tower ran without its usual attention, so the method cannot apply. "
+                "Undo whatever replaced its `forward`."
+            )
+        rows = list(states[:, -self.tap.queries :].unbind(1))
+        if self.stopped is not None:
+            rows[1] = self.stopped.to(states)
+        # Each is now a class token at index 0, which the model's own head reads.
+        return torch.cat(rows).unsqueeze(1)
+
+
+def unit_length(features: Tensor) -> Tensor:
+    return normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
+
+
+@torch.no_grad()
+def similarities(
+    adapter: DualAdapter,
+    method: Method,
+    pixel_values: Tensor,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+) -> Step:
+    """Each image's logits for every candidate, and its contrast row's. `adapter` is a twin's."""
+    for name, value, ndim in (("pixel_values", pixel_values, 4), ("input_ids", input_ids, 2)):
+        if not isinstance(value, Tensor) or value.ndim != ndim or not len(value):
+            raise InputError(
+                f"`{name}` must be a tensor of {ndim} dimensions, with at least one row. "
+                "The model's processor, or its transform and tokenizer, makes one."
+            )
+    adapter.model.eval()  # open_clip hands its models over with dropout on.
+    if method.needs & TAPPED:
+        _Steering(adapter, method)
+    images = unit_length(adapter.image_features(pixel_values))
+    texts = []
+    for start in range(0, len(input_ids), _TEXTS_AT_ONCE):
+        rows = slice(start, start + _TEXTS_AT_ONCE)
+        mask = None if attention_mask is None else attention_mask[rows]
+        texts.append(unit_length(adapter.text_features(input_ids[rows], mask)))
+    logits = adapter.logits(images @ torch.cat(texts).to(images).T)
+    own, *contrast = logits.split(len(pixel_values))
+    return Step(torch.tensor(0), own, contrast[0] if contrast else None, None)
+
+
+def decide(method: Method, step: Step, dtype: torch.dtype) -> Scores:
+    cutoff = Cutoff(method.cutoff, dtype)
+    cutoff.step, cutoff.scored = step, method.score(step)
+    return Scores(cutoff.scored, cutoff(step.index, cutoff.scored).argmax(-1))

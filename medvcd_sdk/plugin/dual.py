@@ -1,0 +1,106 @@
+"""The contracts for a dual encoder: a model that compares an image with texts, and writes none."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
+from medvcd_sdk.plugin.adapter import Adapter, Inputs, Site
+from medvcd_sdk.plugin.loader import Prompter, Turn
+from medvcd_sdk.plugin.method import Need
+
+TEMPLATE = "{question} {choice}"
+NO_TEXT = "A dual encoder writes no text. Give it candidates: `ask(..., choices=[...])` or `score`."
+_IN_THE_TOWER = (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW)
+
+
+class DualAdapter(Adapter):
+    """Locates the two towers of a dual encoder. The class token, at index 0, pools the image."""
+
+    @abstractmethod
+    def image_features(self, pixel_values: Tensor) -> Tensor:
+        """(images, width), not normalised."""
+
+    @abstractmethod
+    def text_features(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        """(texts, width), not normalised."""
+
+    @abstractmethod
+    def blocks(self) -> Sequence[tuple[nn.Module, nn.Module]]:
+        """Each layer of the vision tower, with its attention. A layer maps states to states."""
+
+    def tower_fault(self) -> str | None:
+        """Why no class token's attention can be steered in the vision tower, if so."""
+        return None
+
+    @property
+    def registers(self) -> int:
+        """How many tokens after the class token are not patches."""
+        return 0
+
+    def logits(self, cosines: Tensor) -> Tensor:
+        scaled: Tensor = cosines * self.model.logit_scale.to(cosines).exp()
+        bias = getattr(self.model, "logit_bias", None)
+        return scaled if bias is None else scaled + bias.to(cosines)
+
+    def lacks(self, need: Need) -> str | None:
+        if need in _IN_THE_TOWER:
+            return self.tower_fault()
+        return "a dual encoder has no decoder and no vocabulary, only similarities to candidates"
+
+    @cached_property
+    def layers(self) -> Sequence[nn.Module]:
+        return [] if self.tower_fault() else [layer for layer, _ in self.blocks()]
+
+    @cached_property
+    def sites(self) -> Sequence[Site]:
+        blocks = self.blocks() if self.layers else []
+        return [Site(attention, index) for index, (_, attention) in enumerate(blocks)]
+
+    def visual_tokens(self, inputs: Inputs) -> Tensor:
+        """The patches among `inputs["hidden_states"]`, the states that enter the first layer."""
+        states = inputs["hidden_states"]
+        places = torch.arange(states.shape[1], device=states.device)
+        return (places > self.registers).expand(len(states), -1)
+
+
+class DualPrompter(Prompter):
+    """A dual encoder's image preprocessing, and the text that stands for each choice."""
+
+    def __init__(self, tokenizer: Any, context: int, template: str = TEMPLATE) -> None:
+        try:
+            distinct = len({template.format(question="", choice=choice) for choice in "ab"})
+        except (AttributeError, LookupError, ValueError):
+            distinct = 0
+        if distinct != 2:
+            raise OptionError("`template` must hold {choice}, and may hold {question}.")
+        self.tokenizer, self.context, self.template = tokenizer, context, template
+
+    @abstractmethod
+    def pixels(self, images: Sequence[Image]) -> Tensor:
+        """(images, 3, height, width)."""
+
+    @abstractmethod
+    def tokens(self, texts: Sequence[str]) -> Mapping[str, Tensor]:
+        """Padded `input_ids`, with an `attention_mask` if the model takes one."""
+
+    def candidates(self, question: str, choices: Sequence[str]) -> list[str]:
+        """The text of each choice. None may be truncated, which would cut the choice off."""
+        texts = [self.template.format(question=question, choice=choice) for choice in choices]
+        ids = {tuple(self.tokenizer.encode(text, add_special_tokens=True)) for text in texts}
+        if (longest := max(map(len, ids))) > self.context:
+            raise InputError(
+                f"The question and a choice make {longest:,} tokens, and this model reads "
+                f"{self.context}. Shorten them."
+            )
+        if len(ids) < len(texts):
+            raise InputError("The tokenizer cannot tell two of the choices apart. Reword one.")
+        return texts
+
+    def encode(self, conversations: Sequence[Sequence[Turn]]) -> Mapping[str, Any]:
+        raise UnsupportedError(NO_TEXT)
