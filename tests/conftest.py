@@ -20,3 +20,18 @@ def smolvlm_folder(tmp_path_factory):
     import tiny
 
     return tiny.write_smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="session")
+def real_smolvlm():
+    """SmolVLM-256M with one 512-pixel tile."""
+    from medvcd_sdk import load
+    from medvcd_sdk.errors import CheckpointError
+    from medvcd_sdk.samples import DEMO_MODEL
+
+    try:
+        return load(DEMO_MODEL, device_map="cpu", processor_kwargs={"do_image_splitting": False})
+    except CheckpointError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        pytest.skip(f"{DEMO_MODEL} could not be downloaded")

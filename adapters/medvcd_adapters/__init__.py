@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from medvcd_adapters.authors_code import AuthorsCode
 from medvcd_adapters.clip import (
     CLIPAdapter,
     CLIPLoader,
@@ -12,7 +13,12 @@ from medvcd_adapters.clip import (
 from medvcd_adapters.internvl2 import InternVL2Loader
 from medvcd_adapters.llava_med import LlavaMedLoader
 from medvcd_adapters.med_flamingo import MedFlamingoAdapter, MedFlamingoLoader
-from medvcd_adapters.native import CrossAttentionAdapter, TokenIdAdapter
+from medvcd_adapters.native import (
+    CrossAttentionAdapter,
+    ImageEncoderAdapter,
+    PositionMaskAdapter,
+    TokenIdAdapter,
+)
 from medvcd_adapters.native_checkpoints import NativeLoader
 from medvcd_adapters.qwen_vl import QwenVLLoader
 from medvcd_sdk import Adapter, hookimpl
@@ -24,6 +30,9 @@ def medvcd_register_adapters(register: Callable[[type[Adapter]], None]) -> None:
     for adapter in (
         TokenIdAdapter,
         CrossAttentionAdapter,
+        PositionMaskAdapter,
+        ImageEncoderAdapter,
+        AuthorsCode,
         MedFlamingoAdapter,
         CLIPAdapter,
         OpenClipAdapter,

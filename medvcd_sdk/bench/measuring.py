@@ -1,5 +1,6 @@
 """Runs arms in turn, so that a machine's drift falls on all alike."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -62,6 +63,7 @@ def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
         torch.cuda.reset_peak_memory_stats()
         run()
         return torch.cuda.max_memory_allocated()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler chatters on stderr.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         # Millions of operator events would dwarf the allocations.
         torch.autograd._enable_record_function(False)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
@@ -22,7 +23,7 @@ from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products
 from medvcd_sdk.engine.request import TAPPED, check_call, check_model
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.tap import Pass, Tap
-from medvcd_sdk.engine.tokens import keep_tokens, media_of, real_tokens
+from medvcd_sdk.engine.tokens import keep_tokens, media_of, prompt_ids, real_tokens
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import NoImageWarning, OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
@@ -238,8 +239,12 @@ class Call:
             step = Step(**tree_map_only(Tensor, spread, vars(step)))
         if self.prompt_only:
             self.step = step
-            self.next_inputs = generator._update_model_kwargs_for_generation(
+            updated = generator._update_model_kwargs_for_generation(
                 output, model_kwargs, is_encoder_decoder=generator.config.is_encoder_decoder
+            )
+            # Any token stands in for the one yet to be chosen.
+            self.next_inputs = generator.prepare_inputs_for_generation(
+                pad(input_ids, (0, 1)), next_sequence_length=1, **updated
             )
             raise _PromptRead
         if Need.BRANCH in self.method.needs:
@@ -251,7 +256,7 @@ class Call:
         tap, embeddings = self.tap, self.stepper.embeddings
         media = media_of(self.adapter, self.inputs)
         self.cache.medvcd_carry = Carry(
-            ids=self.inputs["input_ids"][:, :-1],
+            ids=prompt_ids(self.inputs)[:, :-1],
             real=real_tokens(self.inputs)[:, :-1],
             # After a turn that added images, no one set of arguments describes them all.
             media=(self.carry.media if not media else {}) if self.carry else media,

@@ -53,13 +53,18 @@ def _source_digest(module: str) -> bytes:
         return os.urandom(32)
 
 
+@cache
+def _engine_digest() -> bytes:
+    package = Path(__file__).parents[1]
+    files = sorted(path for part in ("engine", "ops") for path in (package / part).glob("*.py"))
+    versions = f"{torch.__version__} {transformers.__version__} {sys.version}".encode()
+    return hashlib.sha256(b"".join([versions, *map(Path.read_bytes, files)])).digest()
+
+
 def code_digests(objects: Iterable[object]) -> list[bytes]:
     """Changes whenever the classes of these objects, or the code that traces them, may have."""
     modules = {cls.__module__ for one in objects for cls in type(one).__mro__[:-1]}
-    package = Path(__file__).parents[1]
-    ours = sorted(p for part in ("engine", "ops") for p in (package / part).glob("*.py"))
-    versions = f"{torch.__version__} {transformers.__version__} {sys.version}"
-    return [versions.encode(), *map(Path.read_bytes, ours), *map(_source_digest, sorted(modules))]
+    return [_engine_digest(), *map(_source_digest, sorted(modules))]
 
 
 def _hardware(device: torch.device) -> str:

@@ -73,7 +73,7 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
 
 
 def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
-    """The product to trace. Written as sums, it compiles to one loop that reads each weight once."""
+    """The product to trace. As sums, it compiles to one loop that reads each weight once."""
     rows = x.reshape(-1, x.shape[-1])
     if not isinstance(rows.shape[0], int) or rows.shape[0] > _UNROLLED_ROWS:
         return weights_first(x, layer.weight, layer.bias)

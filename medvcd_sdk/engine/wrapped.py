@@ -100,7 +100,10 @@ class Wrapped(nn.Module):
         if len(args) > len(_POSITIONAL):
             raise OptionError(f"Pass the arguments after `{_POSITIONAL[-1]}` by name.")
         kwargs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        for alias, name in (("inputs", "input_ids"), ("past_key_values", "cache")):
+        for alias, name in (
+            ("inputs", self.adapter.model.main_input_name),
+            ("past_key_values", "cache"),
+        ):
             if (value := kwargs.pop(alias, None)) is not None:
                 kwargs[name] = value
         for name, value in self.method.generation_defaults.items():

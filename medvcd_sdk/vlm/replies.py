@@ -173,7 +173,7 @@ class Replier:
         longer = paths[len(found) :]
         for start in range(0, len(longer), _FORCED_ROWS):
             batch = longer[start : start + _FORCED_ROWS]
-            force = _Force(batch)
+            force = Force(batch)
             settings = {
                 "max_new_tokens": len(batch[-1]),
                 "num_beams": 1,
@@ -185,7 +185,7 @@ class Replier:
         return found
 
 
-class _Force:
+class Force:
     """A logits processor that makes each row spell its own tokens."""
 
     def __init__(self, paths: Sequence[Tokens]) -> None:
