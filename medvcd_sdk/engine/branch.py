@@ -1,5 +1,6 @@
 """A changed prompt with its own cache, decoded as extra rows of the same batch."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +22,19 @@ def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> d
         if "mm_encoder_outputs" in media:
             raise InputError("This method changes the pixels. Pass them, not `mm_encoder_outputs`.")
         inputs = inputs | {name: value.clone() for name, value in media.items()}
-        for pixels in adapter.pixels(inputs):
+        views = adapter.pixels(inputs)
+        if not views and adapter.visual_tokens(inputs).any():
+            raise InputError(
+                "This method changes the pixels, and found none. Pass them as a tensor."
+            )
+        for pixels in views:
             pixels.copy_(branch.distort(pixels))
     if branch.blank is not None:
         _blank(adapter, adapter.visual_tokens(inputs), branch.blank)
     if branch.without_image:
+        if "pixel_values" in inspect.signature(adapter.model.generate).parameters:
+            # BLIP's own `generate` insists on pixels, but with no placeholders they go nowhere.
+            media = {}
         keep = real_tokens(inputs) & ~adapter.visual_tokens(inputs)
         width = int(keep.sum(1).max())
         inputs = keep_tokens(adapter, inputs, keep)

@@ -8,6 +8,7 @@ from medvcd_sdk.methods.damro import DAMRO
 from medvcd_sdk.methods.dola import DoLa
 from medvcd_sdk.methods.m3id import M3ID
 from medvcd_sdk.methods.medvcd import MedVCD, MedVCDPaper
+from medvcd_sdk.methods.opera import OPERA
 from medvcd_sdk.methods.pai import PAI
 from medvcd_sdk.methods.plain import Plain
 from medvcd_sdk.methods.vcd import VCD
@@ -17,6 +18,6 @@ from medvcd_sdk.plugin.method import Method
 
 @hookimpl
 def medvcd_register_methods(register: Callable[[type[Method]], None]) -> None:
-    baselines = (VCD, DoLa, AvisC, M3ID, DAMRO, PAI)
+    baselines = (VCD, DoLa, OPERA, AvisC, M3ID, DAMRO, PAI)
     for method in (Plain, MedVCD, MedVCDPaper, *baselines, CutoffOnly, YesBias):
         register(method)

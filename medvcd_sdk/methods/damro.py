@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from medvcd_sdk.errors import OptionError
 from medvcd_sdk.methods.contrastive import Contrastive
 from medvcd_sdk.plugin.method import Branch, Need, Prompt
 
@@ -29,6 +30,12 @@ class DAMRO(Contrastive):
 
     def branch(self, prompt: Prompt) -> Branch:
         assert prompt.class_attention is not None
+        for count in prompt.visual.sum(1).tolist():
+            if 0 < count <= self.outliers:
+                raise OptionError(
+                    f"outliers={self.outliers} keeps all {count} visual tokens of a prompt, which "
+                    "leaves nothing to contrast. Pass fewer."
+                )
         drawn = prompt.class_attention.masked_fill(~prompt.visual, -torch.inf)
         outliers = drawn.argsort(dim=1, descending=True, stable=True)[:, : self.outliers]
         return Branch(blank=prompt.visual.scatter(1, outliers, False))
