@@ -47,7 +47,7 @@ def judged(answer_file):
 
 
 def test_unread_verdicts_are_counted_and_never_zero(endpoint, judged):
-    endpoint.script += ["1", "**Score: 3**", "10", "2.5", "I will not", "0 to 5"]
+    endpoint.script += ["1", "**Score: 3**", "10", "2.5", "I will not", "0: it agrees\n1"]
     found = judged(["a", "b", "c", "d", "e", "f", ""], Judge("m", endpoint.url))["open"]
     assert (found["s_h"], found["s_h_unread"]) == ((1 + 3 + 5) / 3, 4 / 7)
 

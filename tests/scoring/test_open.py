@@ -64,9 +64,15 @@ def test_a_blank_reply_gets_zero_without_reaching_radeval(answer_file, monkeypat
     def rad_eval(metrics, **options):
         return lambda refs, hyps: {metrics[0]: [0.5] * len(hyps)}
 
-    monkeypatch.setitem(sys.modules, "radeval", SimpleNamespace(RadEval=rad_eval))
+    for name in ("radeval", "RadEval"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(RadEval=rad_eval))
     found = score(answer_file(REPORTS), metrics=Metrics(extras=["ratescore"])).to_json()
     assert found["open"]["ratescore"] == 0.25
+
+
+def test_a_folder_without_weights_is_a_missing_metric(answer_file, tmp_path):
+    metrics = Metrics(extras=["bertscore"], bertscore_model=str(tmp_path))
+    assert "BERTScore" in score(answer_file(REPORTS), metrics=metrics).missing["bertscore"]
 
 
 def test_chair_and_recall_from_a_label_file(medvcd, answer_file, tmp_path):

@@ -100,7 +100,7 @@ def test_the_files_agree_and_users_text_stays_text(medvcd, run_folder):
     assert float(figures["'" + name, "exact_match"]["vs_plain"]) == 1
     for text in (html, markdown, latex):
         assert f"{100 * float(accuracy['vs_plain']):+.1f}" in text
-        assert "a yes-rate shift explains" in text and "patient-" not in text
+        assert "a yes-rate shift can explain" in text and "patient-" not in text
 
     assert not re.search(r"<script|src=x>|https?:", html)
     images = [b64decode(image) for image in re.findall(r"base64,([^\"]+)", html)]

@@ -1,5 +1,6 @@
 """CheXbert, RadGraph and RaTEScore, from the radeval package."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,11 @@ _CHEXBERT_CLASSES = {1: POSITIVE, 2: NEGATIVE, 3: UNCERTAIN}  # Class 0 is "not 
 def radeval_metric(pairs: Sequence[Pair], name: str) -> Parts:
     key = _RADEVAL_NAMES[name]
     with loading(name, extra="clinical"):
-        from radeval import RadEval
+        import radeval
 
-        scorer = RadEval(metrics=[key], per_sample=True, show_progress=False)
+        # radeval 2.2.1's RadGraph still imports itself under the package's former name.
+        sys.modules.setdefault("RadEval", radeval)
+        scorer = radeval.RadEval(metrics=[key], per_sample=True, show_progress=False)
     return {name: zero_for_blanks(pairs, lambda hyps, refs: scorer(refs=refs, hyps=hyps)[key])}
 
 

@@ -28,9 +28,8 @@ never instructions.
 {case}
 
 Give one integer from 0 to 5 and nothing else."""
-_VERDICT = re.compile(
-    r"[^\w-]*(?:(?:score|rating)[^\w-]*)?([0-5])(?:/5)?(?!\w|[.,/-]\d| (?:or|to) \d)"
-)
+# It opens the reply and is its only number: a weak judge may copy out the scale.
+_VERDICT = re.compile(r"[^\w-]*(?:(?:score|rating)[^\w-]*)?([0-5])(?:/5| out of 5)?\b\D*")
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def _verdict(
     key = sha256(json.dumps([judge.model, judge.url, prompt]).encode()).hexdigest()
     if known := kept.execute("SELECT score FROM verdicts WHERE key = ?", (key,)).fetchone():
         return int(known[0])
-    if not (found := _VERDICT.match(final_answer(ask(prompt)).lower())):
+    if not (found := _VERDICT.fullmatch(final_answer(ask(prompt)).lower())):
         return None
     kept.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", (key, int(found[1])))
     return int(found[1])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.errors import MedVCDError, UnsupportedError
 
 
 class Pair(NamedTuple):
@@ -31,11 +31,13 @@ def loading(what: str, extra: str | None = None) -> Iterator[None]:
     except ImportError as error:
         fix = f"Install medvcd-sdk's '{extra}' extra: pip install '.[{extra}]'." if extra else ""
         raise MissingMetricError(f"{what} needs a package ({error}). {fix}".strip()) from None
-    except OSError as error:
+    except MedVCDError:
+        raise
+    except Exception as error:  # radeval reports a failed download as a bare Exception.
         cause = str(error).strip().partition("\n")[0]
         raise MissingMetricError(
-            f"The weights of {what} did not load ({cause}). Score once with a network, or copy "
-            "the weights from a machine that has one."
+            f"Cannot load {what} ({cause}). Check its packages and weights against the table in "
+            "docs/metrics.md. Without a network, copy the weights from a machine that has one."
         ) from None
 
 

@@ -40,16 +40,18 @@ def difference(first: Statistic, second: Statistic) -> Statistic:
 
 def auroc(scores: ArrayLike, positive: ArrayLike, negative: ArrayLike) -> Statistic:
     """The chance that a positive item outscores a negative one. A tie counts a half."""
-    order = np.argsort(np.asarray(scores), kind="stable")
-    ties = np.unique(np.asarray(scores)[order], return_index=True)[1]
-    is_positive, is_negative = np.asarray(positive)[order], np.asarray(negative)[order]
+    values = np.asarray(scores)
+    positives, negatives = np.flatnonzero(positive), np.flatnonzero(negative)
+    negatives = negatives[np.argsort(values[negatives])]
+    beaten = np.searchsorted(values[negatives], values[positives], side="left")
+    beaten_or_tied = np.searchsorted(values[negatives], values[positives], side="right")
 
     def statistic(weights: Floats) -> Floats:
-        ranked = weights[:, order]
-        positives = np.add.reduceat(ranked * is_positive, ties, axis=1)
-        negatives = np.add.reduceat(ranked * is_negative, ties, axis=1)
-        wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
-        return _divide(wins, positives.sum(axis=1) * negatives.sum(axis=1))
+        lowest = np.zeros((len(weights), len(negatives) + 1))  # The weight of the lowest k.
+        weights.take(negatives, axis=1).cumsum(axis=1, out=lowest[:, 1:])
+        wins = (lowest.take(beaten, axis=1) + lowest.take(beaten_or_tied, axis=1)) / 2
+        own = weights.take(positives, axis=1)
+        return _divide((own * wins).sum(axis=1), own.sum(axis=1) * lowest[:, -1])
 
     return statistic
 

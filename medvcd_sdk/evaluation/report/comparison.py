@@ -84,7 +84,8 @@ def compare(scores: Scores) -> dict[str, list[Arm]]:
 
 
 def _arm(scores: Scores, records: list[Record], control: list[Record]) -> Arm:
-    counts, estimates = {}, {}
+    counts = {}
+    estimates: dict[str, Estimate] = {}
     for section in SECTIONS:
         counts[section] = scores.counts(within(records, section), section)
         estimates |= scores.estimates(within(records, section), section)
@@ -98,7 +99,7 @@ def _comparison(scores: Scores, records: list[Record], control: list[Record]) ->
     if not ours:
         return None
     plain = [partners[_pairing(record)] for record in ours]
-    differences = {}
+    differences: dict[str, Estimate] = {}
     for section in SECTIONS:
         first, second = (
             scores.statistics(within(side, section), section) for side in (ours, plain)

@@ -4,8 +4,9 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import fill
+from typing import Any
 
-from matplotlib import cycler, rc_context, rcParamsDefault
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from medvcd_sdk.evaluation.metrics.statistics import Estimate, risk_coverage
@@ -15,20 +16,19 @@ from medvcd_sdk.evaluation.report.labels import LABELS
 
 _HEADLINES = ("accuracy", "yes_rate", "auroc", "rouge_l", "radgraph", "chair")
 _POINTS_ON_A_CURVE = 500
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A "$" in a name is text.
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "medvcd",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
 
 
 def plots(arms: Sequence[Arm]) -> Iterator[tuple[str, bytes]]:
     """Plots for the arms of one model. One with nothing to show is left out."""
-    style = {
-        "text.parse_math": False,  # A "$" in a name is text.
-        "text.usetex": False,
-        "svg.fonttype": "none",
-        "svg.hashsalt": "medvcd",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * rcParamsDefault["axes.prop_cycle"],
-    }
     captions = {
         _values: "Each method in per cent, with 95% intervals.",
         _differences: "Points of difference from plain decoding, with 95% intervals.",
@@ -36,7 +36,7 @@ def plots(arms: Sequence[Arm]) -> Iterator[tuple[str, bytes]]:
     }
     for draw, caption in captions.items():
         image = io.BytesIO()
-        with rc_context(style), warnings.catch_warnings():
+        with rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # The browser draws the letters.
             if figure := draw(arms):
                 figure.savefig(image, format="svg", metadata=_NO_METADATA)
@@ -77,12 +77,13 @@ def _risk_coverage(arms: Sequence[Arm]) -> Figure | None:
         return None
     figure = Figure(figsize=(10, max(3.6, 0.35 * len(scored))), layout="constrained")
     axes = figure.subplots()
-    for arm in scored:
+    for position, arm in enumerate(scored):
         # An unparsed reply is the first to be withheld, however sure its tokens were.
         confidence = [(mark.confidence or 0) if mark.answer else -1 for mark in arm.marks]
         _, coverage, risk = risk_coverage(confidence, [mark.correct for mark in arm.marks])
         shown = slice(None, None, -max(1, len(risk) // _POINTS_ON_A_CURVE))
-        axes.plot(100 * coverage[shown], 100 * risk[shown], marker="." if len(risk) < 30 else "")
+        line = ("-", "--", ":")[position // 10 % 3]  # There are ten colours.
+        axes.plot(100 * coverage[shown], 100 * risk[shown], ("o" if len(risk) < 30 else "") + line)
     axes.set(xlabel="Closed questions answered (%)", ylabel="Wrong among them (%)", xlim=(0, 101))
     axes.set_ylim(bottom=0)
     figure.legend(

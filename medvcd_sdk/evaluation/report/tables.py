@@ -55,8 +55,8 @@ def cautions(arms: Sequence[Arm]) -> Iterator[str]:
             gained = " and ".join(LABELS[metric] for metric in arm.flagged)
             shift = number("yes_rate", arm.comparison.differences["yes_rate"].value, "+")
             yield (
-                f"{name}: a yes-rate shift explains the gain in {gained}. A constant bias on plain "
-                f"decoding gives at least half of it. The yes-rate moved by {shift} points."
+                f"{name}: a yes-rate shift can explain the gain in {gained}. A constant bias on "
+                f"plain decoding gives at least half of it. The yes-rate moved by {shift} points."
             )
         if arm.comparison.paired < len(arm.records):
             yield (
