@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from medvcd_sdk.cli import options
+from medvcd_sdk.cli.options import Pairs, literals, option, pairs
 from medvcd_sdk.errors import MedVCDError, OptionError
 
 if TYPE_CHECKING:
@@ -18,47 +20,32 @@ if TYPE_CHECKING:
 _LOG_EVERY_SECONDS = 30
 
 
-def _option(panel: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
-
-
 Config = Annotated[Path | None, typer.Argument(help="A TOML experiment. Options override it.")]
-Pairs = list[str] | None
 
-Models = Annotated[Pairs, _option("Model", "A Hub id or folder. Repeatable.")]
-Revision = Annotated[str | None, _option("Model", "A Hub branch or commit.")]
-Dtype = Annotated[str | None, _option("Model", "float32, bfloat16 or float16.")]
-DeviceMap = Annotated[str | None, _option("Model", "cpu, cuda:0 or auto.")]
-Compile = Annotated[bool | None, _option("Model", "Compile the decoding step.")]
-Processor = Annotated[Pairs, _option("Model", "NAME=VALUE for the processor. Repeatable.")]
-Parts = Annotated[Pairs, _option("Model", "NAME=FOLDER of weights it lacks, such as its base.")]
+Models = Annotated[Pairs, option("Model", "A Hub id or folder. Repeatable.")]
 
-Data = Annotated[Path | None, _option("Data", "A CSV, JSON, JSON Lines or parquet file.")]
-Images = Annotated[Path | None, _option("Data", "The images' folder, if not the file's own.")]
-Column = Annotated[Pairs, _option("Data", "ROLE=NAME, such as answer=truth. Repeatable.")]
-Where = Annotated[Pairs, _option("Data", "COLUMN=PATTERN that rows must match. Repeatable.")]
-SkipMissing = Annotated[bool | None, _option("Data", "Leave out items without their image.")]
-Part = Annotated[str | None, _option("Data", "all, dev or test: a split by image.")]
-DevShare = Annotated[float | None, _option("Data", "The dev part's share of images (0.3).")]
-SplitSeed = Annotated[int | None, _option("Data", "The seed of --part and --subset (0).")]
-Subset = Annotated[int | None, _option("Data", "This many items, of randomly drawn images.")]
-Limit = Annotated[int | None, _option("Data", "Only the first so many items.")]
-Window = Annotated[str | None, _option("Data", "A CT window, such as lung or 40,400.")]
-Frame = Annotated[int | None, _option("Data", "The frame of multi-frame files, from 0.")]
+Data = Annotated[Path | None, option("Data", "A CSV, JSON, JSON Lines or parquet file.")]
+Images = Annotated[Path | None, option("Data", "The images' folder, if not the file's own.")]
+Column = Annotated[Pairs, option("Data", "ROLE=NAME, such as answer=truth. Repeatable.")]
+Where = Annotated[Pairs, option("Data", "COLUMN=PATTERN that rows must match. Repeatable.")]
+SkipMissing = Annotated[bool | None, option("Data", "Leave out items without their image.")]
+Part = Annotated[str | None, option("Data", "all, dev or test: a split by image.")]
+DevShare = Annotated[float | None, option("Data", "The dev part's share of images (0.3).")]
+SplitSeed = Annotated[int | None, option("Data", "The seed of --part and --subset (0).")]
+Subset = Annotated[int | None, option("Data", "This many items, of randomly drawn images.")]
+Limit = Annotated[int | None, option("Data", "Only the first so many items.")]
 
 Methods = Annotated[
     str | None,
-    _option(
+    option(
         "Decoding",
         "Names or tuned files, with commas and any options: plain,medvcd(alpha=[0.1,0.3]).",
         "--methods",
         "--method",
     ),
 ]
-Generate = Annotated[Pairs, _option("Decoding", "NAME=VALUE, such as num_beams=2. Repeatable.")]
-MaxNewTokens = Annotated[int | None, _option("Decoding", "For every kind of question.")]
-Constrain = Annotated[bool | None, _option("Decoding", "Answer with the likeliest choice.")]
-BatchSize = Annotated[int | None, _option("Decoding", "Questions asked at once (8).")]
+Constrain = Annotated[bool | None, option("Decoding", "Answer with the likeliest choice.")]
+BatchSize = Annotated[int | None, option("Decoding", "Questions asked at once (8).")]
 
 
 def run(
@@ -66,12 +53,12 @@ def run(
     out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
     config: Config = None,
     model: Models = None,
-    revision: Revision = None,
-    dtype: Dtype = None,
-    device_map: DeviceMap = None,
-    compile: Compile = None,
-    processor: Processor = None,
-    model_part: Parts = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    compile: options.Compile = None,
+    processor: options.Processor = None,
+    model_part: options.Parts = None,
     data: Data = None,
     images: Images = None,
     column: Column = None,
@@ -82,21 +69,21 @@ def run(
     split_seed: SplitSeed = None,
     subset: Subset = None,
     limit: Limit = None,
-    window: Window = None,
-    frame: Frame = None,
+    window: options.Window = None,
+    frame: options.Frame = None,
     methods: Methods = None,
-    generate: Generate = None,
-    max_new_tokens: MaxNewTokens = None,
+    generate: options.Generate = None,
+    max_new_tokens: options.MaxNewTokens = None,
     constrain: Constrain = None,
     batch_size: BatchSize = None,
     controls: Annotated[
-        bool | None, _option("Decoding", "Add plain decoding under each search (on).")
+        bool | None, option("Decoding", "Add plain decoding under each search (on).")
     ] = None,
     conditions: Annotated[
-        str | None, _option("Decoding", "With commas: clean, noise(sigma=16), attack(epsilon=8).")
+        str | None, option("Decoding", "With commas: clean, noise(sigma=16), attack(epsilon=8).")
     ] = None,
     seeds: Annotated[
-        str | None, _option("Decoding", "With commas, such as 0,1,2.", "--seeds", "--seed")
+        str | None, option("Decoding", "With commas, such as 0,1,2.", "--seeds", "--seed")
     ] = None,
 ) -> None:
     """Answer a dataset with each model and method. torchrun shards it over GPUs."""
@@ -116,7 +103,6 @@ def run(
 
 def read_experiment(given: dict[str, Any]) -> "Experiment":
     """The config file, with a command's parameters on top."""
-    from medvcd_sdk.evaluation.runs.calls import parse_options
     from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model, read_config
 
     given = {name: value for name, value in given.items() if value not in (None, (), [])}
@@ -128,11 +114,11 @@ def read_experiment(given: dict[str, Any]) -> "Experiment":
     if not (settings.get("models") and settings.get("datasets")):
         raise OptionError("Name a model and a dataset, with --model and --data or in a config.")
     tables = {
-        "processor_kwargs": parse_options(", ".join(given.pop("processor", ()))),
-        "generate": parse_options(", ".join(given.pop("generate", ()))),
-        "parts": _pairs(given.pop("model_part", ())),
-        "columns": _pairs(given.pop("column", ())),
-        "where": _pairs(given.pop("where", ())),
+        "processor_kwargs": literals(given.pop("processor", ())),
+        "generate": literals(given.pop("generate", ())),
+        "parts": pairs(given.pop("model_part", ())),
+        "columns": pairs(given.pop("column", ())),
+        "where": pairs(given.pop("where", ())),
     }
     if "seeds" in given:
         given["seeds"] = given["seeds"].replace(",", " ").split()
@@ -150,24 +136,18 @@ def read_experiment(given: dict[str, Any]) -> "Experiment":
     return Experiment(**settings)
 
 
-def _pairs(texts: list[str]) -> dict[str, str]:
-    pairs = [text.partition("=") for text in texts]
-    for name, equals, _ in pairs:
-        if not equals:
-            raise OptionError(f"{name!r} has no value. Write NAME=VALUE.")
-    return {name.strip(): value.strip() for name, _, value in pairs}
-
-
 @contextmanager
 def progress() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal. In a log, or beside other workers, a line now and then."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
+    from transformers.utils.logging import disable_progress_bar
 
     from medvcd_sdk.evaluation.runs.writing import Worker
 
     console, worker = Console(stderr=True), Worker.from_environment()
     drawn = console.is_terminal and worker.count == 1
+    disable_progress_bar()  # Its bars would fight ours, and litter a log.
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not drawn, speed_estimate_period=900) as bar:
         task, logged = bar.add_task("Answering", total=None), -float("inf")

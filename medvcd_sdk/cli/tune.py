@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from medvcd_sdk.cli import options
 from medvcd_sdk.cli import run as shared
 
 
@@ -20,12 +21,12 @@ def tune(
         float, typer.Option(help="The error rate to stay under by abstaining.")
     ] = 0.2,
     model: shared.Models = None,
-    revision: shared.Revision = None,
-    dtype: shared.Dtype = None,
-    device_map: shared.DeviceMap = None,
-    compile: shared.Compile = None,
-    processor: shared.Processor = None,
-    model_part: shared.Parts = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    compile: options.Compile = None,
+    processor: options.Processor = None,
+    model_part: options.Parts = None,
     data: shared.Data = None,
     images: shared.Images = None,
     column: shared.Column = None,
@@ -36,11 +37,11 @@ def tune(
     split_seed: shared.SplitSeed = None,
     subset: shared.Subset = None,
     limit: shared.Limit = None,
-    window: shared.Window = None,
-    frame: shared.Frame = None,
+    window: options.Window = None,
+    frame: options.Frame = None,
     methods: shared.Methods = None,
-    generate: shared.Generate = None,
-    max_new_tokens: shared.MaxNewTokens = None,
+    generate: options.Generate = None,
+    max_new_tokens: options.MaxNewTokens = None,
     constrain: shared.Constrain = None,
     batch_size: shared.BatchSize = None,
 ) -> None:

@@ -16,11 +16,13 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
-from medvcd_sdk.errors import NumericalError, OptionError, UnsupportedError
+from medvcd_sdk.errors import InputError, NumericalError, OptionError, UnsupportedError
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
+from medvcd_sdk.plugin.dual import NO_TEXT
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.plugin.registry import unknown
 from medvcd_sdk.vlm.choices import spellings
+from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 
 Images = list[Image.Image]
@@ -70,7 +72,7 @@ class Noise(Condition):
 
 @dataclass(frozen=True)
 class Attack(Condition):
-    """Projected gradient descent in brightness, against the bare model's first token."""
+    """Projected gradient descent in brightness, against the bare model."""
 
     name = "attack"
     per_question = True
@@ -125,12 +127,13 @@ class _Differentiable:
     """
 
     def __init__(self, target: Target, images: Images) -> None:
-        self.vlm, self.prompt = target.vlm, target.prompt
-        self.right, self.rivals = _first_tokens(target)
+        vlm = target.vlm
+        self.head = _Similarity(target, vlm) if isinstance(vlm, DualVLM) else _FirstToken(target)
+        self.weight = next(vlm.model.parameters())
 
         def probe(brightness: Callable[[int, int], Any]) -> dict[str, Any]:
             blanks = [Image.new("RGB", each.size) for each in images]
-            return self._encode([_shifted(each, brightness(*each.size)) for each in blanks])
+            return self.head.encode([_shifted(each, brightness(*each.size)) for each in blanks])
 
         black, white = probe(lambda *_: np.array(0)), probe(lambda *_: np.array(255))
         ramps = (
@@ -147,17 +150,15 @@ class _Differentiable:
                 )
                 self.geometry[name] = (row * CELLS + column).flatten(), gain.flatten()
 
-    def _encode(self, images: Images) -> dict[str, Any]:
-        return self.vlm.text.encode([[Turn(images, self.vlm.text.defuse(self.prompt))]])
-
     @torch.enable_grad()
     def loss_and_gradient(self, images: Images) -> tuple[float, Any]:
-        inputs = self._encode(images)
+        inputs = self.head.encode(images)
         pixels = [inputs[name].requires_grad_() for name in self.geometry]
-        logits = self._first_logits(inputs)
-        self.right = self.right or [int(logits.argmax())]
-        rivals = self.rivals or slice(None)
-        loss = logits[self.right].logsumexp(0) - logits[rivals].logsumexp(0)
+        placed = BatchFeature(inputs).to(device=self.weight.device, dtype=self.weight.dtype)
+        head, logits = self.head, self.head.logits(placed).float()
+        # Without a reference, the model is turned away from what it says of the clean image.
+        head.right = head.right or [int(logits.argmax())]
+        loss = logits[head.right].logsumexp(0) - logits[head.wrong or slice(None)].logsumexp(0)
         gradients = (
             torch.autograd.grad(loss, pixels, allow_unused=True)
             if pixels and loss.requires_grad
@@ -180,28 +181,47 @@ class _Differentiable:
         nearest = np.arange(CELLS) * side // CELLS
         return coarse[np.ix_(nearest, nearest)]
 
-    def _first_logits(self, inputs: dict[str, Any]) -> Tensor:
-        model = self.vlm.model
-        if model.config.is_encoder_decoder:
-            start = model.generation_config.decoder_start_token_id
-            forced = model.generation_config.forced_bos_token_id
-            inputs["decoder_input_ids"] = torch.tensor(
-                [[start] if forced is None else [start, forced]]
-            )
-        placed = BatchFeature(inputs).to(device=model.device, dtype=model.dtype)
-        logits: Tensor = model(**placed).logits[0, -1].float()
+
+class _FirstToken:
+    """A generative model's logits, and the tokens that start a right or a wrong choice."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.model = target, target.vlm.model
+        ways = spellings(target.vlm.text, target.choices) if target.right else {}
+        right = {ids[0] for choice in target.right for ids in ways[choice]}
+        wrong = {ids[0] for choice in ways.keys() - {*target.right} for ids in ways[choice]}
+        self.right, self.wrong = sorted(right - wrong), sorted(wrong - right)
+
+    def encode(self, images: Images) -> dict[str, Any]:
+        text = self.target.vlm.text
+        inputs = text.encode([[Turn(images, text.defuse(self.target.prompt))]])
+        if self.model.config.is_encoder_decoder:
+            config = self.model.generation_config
+            start = [config.decoder_start_token_id, config.forced_bos_token_id]
+            inputs["decoder_input_ids"] = torch.tensor([[at for at in start if at is not None]])
+        return inputs
+
+    def logits(self, inputs: Any) -> Tensor:
+        logits: Tensor = self.model(**inputs).logits[0, -1]
         return logits
 
 
-def _first_tokens(target: Target) -> tuple[list[int], list[int]]:
-    """The tokens that start a right choice, and a wrong one. Without a reference, none of either:
-    the attack then turns the model away from its own first token."""
-    if not target.right:
-        return [], []
-    starts = {
-        choice: {ids[0] for ids in ways}
-        for choice, ways in spellings(target.vlm.text, target.choices).items()
-    }
-    right = {token for choice in target.right for token in starts[choice]}
-    wrong = {token for choice in starts.keys() - {*target.right} for token in starts[choice]}
-    return sorted(right - wrong), sorted(wrong - right)
+class _Similarity:
+    """The same for a dual encoder, whose logits are the choices' likeness to the image."""
+
+    def __init__(self, target: Target, vlm: DualVLM) -> None:
+        self.prompter, self.adapter = vlm.prompter, vlm.wrapped.adapter
+        question, *choices = map(vlm.text.defuse, (target.prompt, *target.choices))
+        if not choices:
+            raise InputError(NO_TEXT)
+        self.tokens = self.prompter.tokens(self.prompter.candidates(question, choices))
+        self.right = [at for at, choice in enumerate(target.choices) if choice in target.right]
+        self.wrong = [at for at in range(len(choices)) if self.right and at not in self.right]
+
+    def encode(self, images: Images) -> dict[str, Any]:
+        return {"pixels": self.prompter.pixels(images), **self.tokens}
+
+    def logits(self, inputs: Any) -> Tensor:
+        image = self.adapter.image_features(inputs["pixels"])
+        texts = self.adapter.text_features(inputs["input_ids"], inputs.get("attention_mask"))
+        return self.adapter.logits(torch.cosine_similarity(image[:1], texts))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tiny
+from dual.conftest import write_transformers
 from PIL import Image
 
 import medvcd_sdk
@@ -50,3 +51,17 @@ def test_in_a_run_every_method_sees_the_same_attacked_image(run, data):
     for item, right in (("0", "yes"), ("1", "no"), ("2", "B")):
         assert found["plain", "attac", item] == pytest.approx(found["medvcd", "attac", item])
         assert found["plain", "attac", item][right] < found["plain", "clean", item][right]
+
+
+def test_a_dual_encoder_is_given_the_options_words_and_can_be_attacked(run, tmp_path):
+    clip = write_transformers(tmp_path / "clip")
+    dataset = {"data": tmp_path / "set.csv", "limit": 4}
+    result = run(models=clip, datasets=dataset, conditions="clean, attack(steps=2)")
+    found = {(r.condition[:5], r.id): r for r in result.records if r.method == "plain"}
+    answer = medvcd_sdk.load(clip, "plain").ask(
+        tmp_path / "patient0.png", "Which modality?", choices=["CT", "MRI", "X-ray"]
+    )
+    assert found["clean", "2"].reply == answer.text
+    assert found["clean", "2"].choices["B"] == pytest.approx(answer.choices["MRI"])
+    assert found["attac", "2"].choices["B"] < found["clean", "2"].choices["B"]
+    assert "writes no text" in found["clean", "3"].error == found["attac", "3"].error

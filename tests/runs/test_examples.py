@@ -12,7 +12,6 @@ from original_layouts import DECODER, write_llava_med
 
 from medvcd_sdk.evaluation import Experiment, run_experiment
 from medvcd_sdk.evaluation.runs.config import read_config
-from medvcd_sdk.plugin.registry import registry
 
 FOLDER = Path(__file__).parents[2] / "examples" / "experiments"
 EXPERIMENTS = [f"table{n:02}" for n in (*range(1, 7), *range(9, 16))]
@@ -53,12 +52,8 @@ def test_example(name, llava_med, tmp_path, monkeypatch):
     # Figure 7 reads layers as deep as the 24th.
     model = write_model(tmp_path / "deep", 25) if name == "figure7" else llava_med
     settings = read_config(FOLDER / f"{name}.toml") | {"models": model, "max_new_tokens": 2}
-    if absent := ({"opera"} - registry().methods.keys()) & set(stated.methods):
-        settings["methods"] = [method for method in stated.methods if method not in absent]
     run = run_experiment(Experiment(**settings), tmp_path / "run")
     assert not run.missing and not any(record.error for record in run.records)
     assert {record.dataset for record in run.records} == {each.name for each in stated.datasets}
     searches = {record.search for record in run.records}
     assert searches == {record.search for record in run.records if record.family == "plain"}
-    if absent:
-        pytest.skip("ran without OPERA, which is not installed")

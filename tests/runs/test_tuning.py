@@ -1,12 +1,10 @@
 import json
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 import medvcd_sdk
-from medvcd_sdk.cli.run import run
-from medvcd_sdk.cli.tune import tune
+from medvcd_sdk.cli import app
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation import read_run
 from medvcd_sdk.evaluation.items import Record
@@ -37,9 +35,6 @@ def test_a_few_lucky_answers_set_no_threshold():
 
 
 def test_tune_then_run_from_the_command_line(checkpoint, write_dataset, tmp_path):
-    app = typer.Typer()
-    app.command()(run)
-    app.command()(tune)
     data, tuned = write_dataset(tmp_path, 8), tmp_path / "tuned.json"
     common = ["--model", checkpoint, "--data", data, "--constrain", "--where", "kind=yes_no|choice"]
     common += ["--processor", "do_image_splitting=false", "--dev-share", "0.5"]

@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any, cast, get_args
+from unicodedata import normalize
 
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets.options import read_options
@@ -144,7 +145,7 @@ def _text(cell: Any) -> str:
     if cell is None or cell != cell:  # pandas writes an empty cell as NaN.
         return ""
     whole = isinstance(cell, float) and cell.is_integer()
-    return str(int(cell) if whole else cell).replace("\xa0", " ").strip()
+    return normalize("NFC", str(int(cell) if whole else cell)).replace("\xa0", " ").strip()
 
 
 def _question(cell: Any) -> str:
@@ -195,8 +196,8 @@ def _close_yes_no_set(items: list[Item]) -> list[Item]:
 def _images(cell: Any, folder: Path, suffix: str) -> tuple[str, tuple[Path | bytes, ...]]:
     if isinstance(cell, bytes):
         return sha256(cell).hexdigest()[:16], (cell,)
-    cells = cell if isinstance(cell, list) else _text(cell).split("|")
-    names = [name.replace("\\", "/") for name in map(_text, cells) if name]
+    cells = cell.split("|") if isinstance(cell, str) else cell if isinstance(cell, list) else [cell]
+    names = [str(name).strip().replace("\\", "/") for name in cells if _text(name)]
     names = [name if Path(name).suffix else name + suffix for name in names]
     return next(iter(names), ""), tuple(folder / name for name in names)
 

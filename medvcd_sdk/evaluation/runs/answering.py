@@ -17,6 +17,7 @@ from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.evaluation.runs.plan import Plan, Unit
 from medvcd_sdk.images import parse_window, read_image
 from medvcd_sdk.vlm.answer import Answer, Question
+from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 
 # Faults of one item. Any other fault would hit every item, and so it ends the run.
@@ -83,8 +84,10 @@ class Job:
         if not isinstance(condition, Attack):
             return condition.apply(images, seed_from(self.unit.seed, item.image))
         gold = mark(self.blank(item, self.plan.arms[0])).gold or ""
-        right = [choice for choice in item.choices if choice in gold]
-        target = Target(vlm, self._prompt(item), item.choices, right)
+        question = self._question(vlm, images, item)
+        choices = question.choices or ()
+        right = [asked for key, asked in zip(item.choices, choices, strict=True) if key in gold]
+        target = Target(vlm, question.text, choices, right)
         return condition.against(target, images, seed_from(self.unit.seed, item.id))
 
     def _encode_once(self, vlm: VLM, images: Images, item: Item) -> float:
@@ -96,7 +99,7 @@ class Job:
             return 0.0
         start = perf_counter()
         with suppress(*_BAD_ITEM):  # The real call reports it, for the item at fault.
-            vlm.ask_batch([self._question(images, item)], method="plain", max_new_tokens=1)
+            vlm.ask_batch([self._question(vlm, images, item)], method="plain", max_new_tokens=1)
         sharing = 1 if self.unit.condition.per_question else sum(map(len, self.unit.batches))
         return (perf_counter() - start) / sharing
 
@@ -107,7 +110,7 @@ class Job:
         start = perf_counter()
         try:
             answers = vlm.ask_batch(
-                [self._question(images, item) for item in batch],
+                [self._question(vlm, images, item) for item in batch],
                 method=arm.seeded(seed),
                 constrain=experiment.constrain and bool(batch[0].choices),
                 batch_size=len(batch),
@@ -128,19 +131,20 @@ class Job:
             record for item in batch for record in self._ask(vlm, images, [item], arm, overhead)
         ]
 
-    def _prompt(self, item: Item) -> str:
+    def _question(self, vlm: VLM, images: Images, item: Item) -> Question:
         if not item.question:
             raise InputError("The question is blank.")
-        return write_prompt(item, self.plan.experiment.prompts)
-
-    def _question(self, images: Images, item: Item) -> Question:
-        return Question(images, self._prompt(item), item.choices or None)
+        if isinstance(vlm, DualVLM):  # It follows no instruction, and a letter means nothing to it.
+            return Question(images, item.question, item.options or item.choices or None)
+        prompt = write_prompt(item, self.plan.experiment.prompts)
+        return Question(images, prompt, item.choices or None)
 
     def _answered(self, item: Item, arm: Arm, answer: Answer, seconds: float) -> Record:
         return replace(
             self.blank(item, arm),
             reply=answer.text,
-            choices=answer.choices,
+            choices=answer.choices
+            and dict(zip(item.choices, answer.choices.values(), strict=True)),
             confidence=answer.confidence,
             abstained=answer.confidence < (arm.threshold or 0),
             stop_reason=answer.stop_reason,

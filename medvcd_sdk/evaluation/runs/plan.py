@@ -15,6 +15,7 @@ from medvcd_sdk.evaluation.items import FORMAT, Item
 from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
 from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model
 from medvcd_sdk.evaluation.runs.selection import Selection, select
+from medvcd_sdk.plugin.loader import Checkpoint
 
 _LIBRARIES = ("medvcd-sdk", "torch", "transformers", "pillow", "pydicom", "numpy")
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
@@ -102,7 +103,11 @@ class Plan:
 
 
 def _model_settings(model: Model) -> dict[str, Any]:
-    return model.model_dump(exclude={"name", "source", "parts", "device_map"}) | {
+    settings = model.model_dump(include={"dtype", "compile", "processor_kwargs"})
+    if not Path(model.source).exists():
+        snapshot = Checkpoint(model.source, model.revision).folder("config.json")
+        settings["revision"] = snapshot.name  # The commit, since a branch can move.
+    return settings | {
         "checkpoint": _identity(model.source),
         "parts": {name: _identity(part) for name, part in model.parts.items()},
     }

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -58,7 +57,7 @@ def run_plan(plan: Plan, folder: Path, on_progress: Progress | None = None) -> R
             if on_progress:
                 on_progress(made, total)
             vlm = _load(model, plan, worker)
-            writer.record_model(model.name, _facts(model, vlm))
+            writer.record_model(model.name, {"dtype": str(next(vlm.model.parameters()).dtype)})
             for job in jobs:
                 for records in job.answer(vlm, done):
                     writer.append(records)
@@ -97,12 +96,3 @@ def _load(model: Model, plan: Plan, worker: Worker) -> VLM:
         settings = {"constrain": plan.experiment.constrain, "max_new_tokens": 2, **arm.generate}
         vlm.ask_batch([trial], method=arm.method, **settings)
     return vlm
-
-
-def _facts(model: Model, vlm: VLM) -> dict[str, Any]:
-    local = Path(model.source).exists()
-    snapshot = None if local else Checkpoint(model.source, model.revision).folder("config.json")
-    return {
-        "commit": snapshot and snapshot.name,
-        "dtype": str(next(vlm.model.parameters()).dtype),
-    }
