@@ -8,7 +8,7 @@ from transformers import LlavaConfig, LlavaForConditionalGeneration
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import wrap
 from medvcd_sdk.errors import MedVCDError
-from medvcd_sdk.plugin.method import Method, Need
+from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
 from medvcd_sdk.testing import probes
 from medvcd_sdk.testing.probes import expect, run
@@ -37,9 +37,20 @@ def check_method(
     wrapped, prompt = wrap(model, chosen), probes.one_prompt(inputs)
     with probes.leaving_no_trace(model):
         state = torch.get_rng_state()
-        first, second = (run(wrapped, prompt, output_scores=True) for _ in range(2))
+        steps: list[Step] = []
+        first = run(wrapped, prompt, output_scores=True, on_step=lambda step, _: steps.append(step))
+        second = run(wrapped, prompt)
         expect(torch.equal(state, torch.get_rng_state()), "it draws on the global random generator")
         expect(torch.equal(first.logits, second.logits), "the same call gave two answers")
+        if Need.BRANCH in chosen.needs:
+            expect(
+                any(
+                    step.contrast is not None
+                    and not torch.allclose(step.contrast, step.logits, atol=1e-6)
+                    for step in steps
+                ),
+                f"the branch of {chosen.name} gives the same logits as the prompt",
+            )
         bare = run(Twin(model).model, prompt, output_scores=True, **chosen.generation_defaults)
         same = all(
             probes.close(ours, theirs, wrapped.dtype)

@@ -1,0 +1,78 @@
+"""The named families as tiny random models.
+
+`cd tests && python -m methods.families` checks every baseline on each, and writes the table in
+docs/baselines.md.
+"""
+
+import re
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import flamingo_layout
+import original_layouts
+import tiny
+from rich.console import Console
+from rich.progress import track
+
+from medvcd_sdk import load
+from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.plugin.registry import make_method
+from medvcd_sdk.testing.catalogue import tiny_model
+from medvcd_sdk.testing.method_table import method_table
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "baselines.md"
+TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
+BASELINES = [
+    *map(make_method, ("vcd", "dola", "opera", "avisc", "m3id")),
+    # Some tiny models have only four visual tokens, or two layers.
+    make_method("damro", outliers=2),
+    make_method("pai", start_layer=1),
+    make_method("cutoff"),
+    make_method("yes-bias", token_ids=[20]),
+]
+PUBLISHED = {
+    "LLaVA-Med 1.0": original_layouts.write_llava_med_v1,
+    "LLaVA-Med 1.5": original_layouts.write_llava_med,
+    "InternVL-2": original_layouts.write_internvl2,
+    "Qwen-VL-Chat": original_layouts.write_qwen_vl,
+    "Med-Flamingo": flamingo_layout.write_med_flamingo,
+}
+NATIVE = {
+    "LLaVA": "llava",
+    "LLaVA-NeXT": "llava_next",
+    "LLaVA-OneVision": "llava_onevision",
+    "InternVL": "internvl",
+    "Qwen2-VL": "qwen2_vl",
+    "Qwen2.5-VL": "qwen2_5_vl",
+    "Qwen3-VL": "qwen3_vl",
+    "Qwen3.5": "qwen3_5",
+    "Gemma 3, MedGemma": "gemma3",
+    "PaliGemma": "paligemma",
+    "Idefics3": "idefics3",
+    "SmolVLM": "smolvlm",
+    "Mistral3": "mistral3",
+    "InstructBLIP": "instructblip",
+    "Idefics": "idefics",
+    "Mllama": "mllama",
+    "Florence-2": "florence2",
+}
+FAMILIES = [*PUBLISHED, *NATIVE]
+
+
+@cache
+def family(name):
+    """A model, and a prompt with one image."""
+    if name in NATIVE:
+        return tiny_model(NATIVE[name])
+    with tempfile.TemporaryDirectory() as folder:
+        written = PUBLISHED[name](Path(folder))
+        arguments = written if isinstance(written, dict) else {"source": written}
+        vlm = load(**arguments, device_map="cpu")
+    return vlm.model, dict(vlm.prompter.encode([[Turn([tiny.picture()], "Is it?")]]))
+
+
+if __name__ == "__main__":
+    names = track(FAMILIES, "Checking", console=Console(stderr=True))
+    table = method_table(BASELINES, ((name, *family(name)) for name in names))
+    PAGE.write_text(TABLE.sub(lambda _: table + "\n", PAGE.read_text("utf-8")), "utf-8")

@@ -1,0 +1,80 @@
+"""Branches on every named family, against a second `generate` of the bare model."""
+
+import pytest
+import torch
+from methods.families import BASELINES, FAMILIES, PAGE, TABLE, family
+
+from medvcd_sdk import wrap
+from medvcd_sdk.engine.tokens import map_tokens, media_of
+from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.ops.noise import add_noise
+from medvcd_sdk.plugin.method import Need
+from medvcd_sdk.testing.method_table import refusal
+from medvcd_sdk.testing.probes import run
+
+STEPS = 3
+
+
+def contrast_and_answer(wrapped, prompt):
+    """The branch's logits along the best of two beams, and that beam's tokens."""
+    steps = []
+    output = run(
+        wrapped,
+        prompt,
+        num_beams=2,
+        max_new_tokens=STEPS,
+        on_step=lambda step, _: steps.append(step.contrast),
+    )
+    rows = output.beam_indices[0]
+    return torch.stack(steps)[range(STEPS), rows], output.sequences[0, -STEPS:].tolist()
+
+
+def second_pass(model, prompt, answer):
+    tokens = iter(answer)
+
+    def force(_, scores):
+        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(next(tokens)), 0)
+
+    return run(Twin(model).model, prompt, max_new_tokens=STEPS, logits_processor=[force]).logits[0]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_noised_branch_equals_a_second_pass(name):
+    model, prompt = family(name)
+    wrapped = wrap(model, "vcd")
+    found, answer = contrast_and_answer(wrapped, prompt)
+    noised = prompt | {"pixel_values": prompt["pixel_values"].clone()}
+    for view in wrapped.adapter.pixels(noised):
+        view.copy_(add_noise(view, 500, seed=0))
+    assert (noised["pixel_values"] != prompt["pixel_values"])[prompt["pixel_values"] != 0].all()
+    torch.testing.assert_close(found, second_pass(model, noised, answer), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_branch_without_the_image_equals_a_second_pass(name):
+    model, prompt = family(name)
+    adapter = wrap(model, "plain").adapter
+    if adapter.lacks(Need.IMAGE_IN_PROMPT):
+        assert "cross-attention" in adapter.lacks(Need.IMAGE_IN_PROMPT)
+        return
+    found, answer = contrast_and_answer(wrap(model, "m3id"), prompt)
+    words = ~adapter.visual_tokens(prompt)[0]
+    text = {name: value for name, value in prompt.items() if name not in media_of(adapter, prompt)}
+    text = map_tokens(text, adapter.per_token_inputs, lambda value: value[:, words])
+    # InstructBLIP itself cannot run without an image.
+    model = model.language_model if name == "InstructBLIP" else model
+    torch.testing.assert_close(found, second_pass(model, text, answer), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_baseline_runs_or_is_refused_as_the_docs_say(name):
+    model, prompt = family(name)
+    lines = TABLE.search(PAGE.read_text("utf-8"))[0].splitlines()
+    (row,) = [line.strip("| ").split(" | ") for line in lines if line.startswith(f"| {name} |")]
+    for method, cell in zip(BASELINES, row[1:], strict=True):
+        if reason := refusal(method, model):
+            assert f"{cell[4:-1]}. {reason}".lower() in map(str.lower, lines)
+        else:
+            assert cell == "yes"
+            output = run(wrap(model, method), prompt, max_new_tokens=2)
+            assert output.logits.amax(-1).isfinite().all()
