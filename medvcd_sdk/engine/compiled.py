@@ -1,7 +1,7 @@
 """The decoding steps of one call, run as one compiled graph on a static cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from medvcd_sdk.engine import static
 from medvcd_sdk.engine.caches import length_of
 from medvcd_sdk.engine.compiler import Compiler, Runner, code_digests
 from medvcd_sdk.engine.encodings import content_key, settings_of
+from medvcd_sdk.engine.graphs import FreeDims, end_piece
 from medvcd_sdk.engine.kernels import compilable_product
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.tap import Pass
@@ -143,19 +144,19 @@ class CompiledSteps:
             for name, value in sorted(inputs.items())
         }
 
-    def _arguments(self) -> list[tuple[Place, set[int]]]:
+    def _arguments(self) -> list[tuple[Place, FreeDims]]:
         """The graph's inputs, and the dimensions of each that it leaves free."""
         rows = len(self.rows)
 
-        def free(place: Place, capacity: int | None) -> tuple[Place, set[int]]:
+        def free(place: Place, capacity: int | None) -> tuple[Place, FreeDims]:
             tensor = place[0][place[1]]
             batch = int(place[1] == "position_ids" and tensor.ndim == 3)
-            dims = {batch} if rows > _FIXED_ROWS and tensor.shape[batch] == rows else set()
-            return place, dims if capacity is None else dims | {capacity}
+            dims = {batch: "rows"} if rows > _FIXED_ROWS and tensor.shape[batch] == rows else {}
+            return place, dims if capacity is None else dims | {capacity: "capacity"}
 
         return [
-            *(((vars(self), name), set()) for name in ("slot", "index")),
-            *((place, set()) for place in self.weights),
+            *(((vars(self), name), {}) for name in ("slot", "index")),
+            *((place, {}) for place in self.weights),
             *(free(place, capacity) for place, capacity in self.state),
             *(
                 free((self.inputs, name), 1 if name == "attention_mask" else None)
@@ -188,7 +189,9 @@ class CompiledSteps:
         swaps = [((vars(m), "forward"), partial(compilable_product, m)) for m in self.linears]
         swaps += [((vars(m), "rope_type"), "default") for m in self.rotaries]
         everywhere = [*places, *(place for place, _ in swaps)]
-        with _holding(everywhere, [*tensors, *(value for _, value in swaps)]):
+        with _holding(everywhere, [*tensors, *(value for _, value in swaps)]), ExitStack() as hooks:
+            for layer in self.stepper.adapter.layers:
+                hooks.enter_context(layer.register_forward_hook(end_piece))
             return self._decode(refresh=False)
 
     def _run_compiled(self) -> list[Tensor]:

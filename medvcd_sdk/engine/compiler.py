@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import os
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 from platformdirs import user_cache_path
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.cache_utils import (
     DummyLayer,
     DynamicCache,
@@ -23,19 +24,15 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
+from medvcd_sdk.engine.encodings import content_key
+from medvcd_sdk.engine.graphs import FreeDims, Function, Piece, cut, trace
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Method, Need
 
-Function = Callable[..., Sequence[Tensor]]
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
-_OPTIONS = {
-    "cpp.enable_floating_point_contract_flag": "fast",
-    # The wrapper is thousands of calls in a row, which optimising only makes slow to build.
-    "aot_inductor.compile_wrapper_opt_level": "O0",
-}
-_KEPT_ON_DISK = 64
+_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}
 # Tracing sets process-wide flags in torch.
 _TRACING = threading.Lock()
 
@@ -68,27 +65,10 @@ def code_digests(objects: Iterable[object]) -> list[bytes]:
 
 
 def _hardware(device: torch.device) -> str:
+    host = f"{torch.__version__} {sorted(torch.cpu.get_capabilities().items())}"
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{sorted(torch.cpu.get_capabilities().items())} {torch.get_num_threads()}"
-
-
-class _Graph(nn.Module):
-    def __init__(self, function: Function) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return list(self.function(tensors))
-
-
-def trace(function: Function, tensors: list[Tensor], free: list[set[int]]) -> Any:
-    """One graph, in which the `free` dimensions of each tensor may have any size.
-
-    Export has no graph breaks: a step that read a tensor's value on the host would fail here.
-    """
-    shapes = [dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in free]
-    return torch.export.export(_Graph(function), (tensors,), dynamic_shapes=[shapes], strict=False)
+        return f"{host} {device} {torch.cuda.get_device_name(device)}"
+    return f"{host} {torch.get_num_threads()}"
 
 
 class Compiler:
@@ -128,19 +108,18 @@ class Compiler:
                 )
 
     def runner(
-        self, key: bytes, function: Function, tensors: list[Tensor], free: list[set[int]]
+        self, key: bytes, function: Function, tensors: list[Tensor], free: Sequence[FreeDims]
     ) -> Runner:
         """Compiled `function`. `key` must cover everything that it depends on but `tensors`."""
         device = tensors[0].device
         layout = [
-            (t.dtype, [None if d in dims else size for d, size in enumerate(t.shape)])
-            + (() if dims else t.stride())
+            (t.dtype, [dims.get(d, size) for d, size in enumerate(t.shape)], dims or t.stride())
             for t, dims in zip(tensors, free, strict=True)
         ]
-        name = hashlib.sha256(key + f"{layout} {_hardware(device)}".encode()).hexdigest()
+        name = content_key(key, repr(layout), _hardware(device)).hex()
         with _TRACING:
             if name not in self._runners:
-                start, path = time.perf_counter(), cache_folder() / f"{name}.pt2"
+                start, path = time.perf_counter(), cache_folder() / f"{name}.json"
                 if not path.is_file():
                     _build(path, function, tensors, free)
                 self._runners[name] = _load(path, device)
@@ -148,40 +127,83 @@ class Compiler:
         return self._runners[name]
 
 
-def _build(path: Path, function: Function, tensors: list[Tensor], free: list[set[int]]) -> None:
-    from torch._inductor import aoti_compile_and_package
-
+def _build(path: Path, function: Function, tensors: list[Tensor], free: Sequence[FreeDims]) -> None:
+    """Write the step's plan: its pieces, each compiled once, and what each reads."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        pieces, results = cut(trace(function, tensors, free))
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            built = Path(scratch, path.name)
-            program = trace(function, tensors, free)
-            aoti_compile_and_package(
-                program, package_path=str(built), inductor_configs={**_OPTIONS}
-            )
-            built.replace(path)
+            calls = [(_compile(piece, Path(scratch)), piece.reads) for piece in pieces]
+            Path(scratch, path.name).write_text(json.dumps({"calls": calls, "results": results}))
+            Path(scratch, path.name).replace(path)
     except Exception as error:
         raise UnsupportedError(
             f"The decoding step did not compile ({type(error).__name__}). Compiling needs a C++ "
             f"compiler, a writable {path.parent} (set MEDVCD_CACHE) and a step that does not "
             "branch on tensor values. Use compile=False."
         ) from error
-    for old in sorted(path.parent.glob("*.pt2"), key=os.path.getmtime)[:-_KEPT_ON_DISK]:
-        old.unlink(missing_ok=True)
+
+
+def _compile(piece: Piece, scratch: Path) -> str:
+    """The name of the piece's compiled file, which is a digest of its content."""
+    from torch._inductor import aoti_compile_and_package
+
+    def plain(sizes: Sequence[Any], hint: Callable[[Any], Any]) -> list[Any]:
+        return [hint(size) if isinstance(size, torch.SymInt) else size for size in sizes]
+
+    layout = [
+        (t.dtype, plain(t.shape, lambda _: None), plain(t.stride(), lambda _: None))
+        for t in piece.examples
+    ]
+    code = [
+        (n.op == "get_attr" or str(n.target), n.args, n.kwargs) for n in piece.graph.graph.nodes
+    ]
+    constants = list(piece.graph.buffers())
+    device = piece.examples[0].device
+    name = content_key(repr((code, layout, _OPTIONS)), constants, _hardware(device)).hex() + ".pt2"
+    if not (scratch.parent / name).is_file():
+        examples = tuple(
+            torch.empty_strided(
+                *(plain(sizes, lambda size: size.node.hint) for sizes in (t.shape, t.stride())),
+                dtype=t.dtype,
+                device=t.device,
+            )
+            for t in piece.examples
+        )
+        shapes = [
+            {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(shape) if size is None}
+            for _, shape, _ in layout
+        ]
+        program = torch.export.export(piece.graph, examples, dynamic_shapes=shapes)
+        built = scratch / name
+        aoti_compile_and_package(program, package_path=str(built), inductor_configs={**_OPTIONS})
+        built.replace(scratch.parent / name)
+    return name
 
 
 def _load(path: Path, device: torch.device) -> Runner:
-    from torch._inductor import aoti_load_package
-
     try:
-        # Single-threaded, so that a CUDA graph can capture it.
-        loader = aoti_load_package(path, True, -1 if device.index is None else device.index).loader
-    except RuntimeError as error:
-        raise UnsupportedError(f"{path} is damaged. Delete it, and it is compiled anew.") from error
+        plan = json.loads(path.read_bytes())
+        # Single-threaded, so that a CUDA graph can capture them.
+        pieces = {
+            name: torch._C._aoti.AOTIModelPackageLoader(
+                str(path.with_name(name)),
+                "model",
+                True,
+                1,
+                -1 if device.index is None else device.index,
+            )
+            for name in {name for name, _ in plan["calls"]}
+        }
+    except (RuntimeError, ValueError) as error:
+        raise UnsupportedError(f"{path.parent} is damaged. Delete it to compile anew.") from error
     lock = threading.Lock()
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
+        tensors = list(tensors)
         with lock:
-            return list(loader.run(tensors))
+            for name, reads in plan["calls"]:
+                tensors += pieces[name].run([tensors[index] for index in reads])
+        return [tensors[index] for index in plan["results"]]
 
     return run
