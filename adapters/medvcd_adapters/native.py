@@ -17,6 +17,13 @@ def visual_token_ids(config: Any) -> list[int]:
     return [value for name in _TOKEN_IDS if isinstance(value := getattr(config, name, None), int)]
 
 
+def _generates_from(model: Any, *arguments: str) -> bool:
+    """Whether `model` generates text and takes any of these."""
+    return isinstance(model, GenerationMixin) and not set(arguments).isdisjoint(
+        inspect.signature(model.forward).parameters
+    )
+
+
 class TokenIdAdapter(TowerAdapter):
     """Models that mark each visual token of the prompt with an id from their config."""
 
@@ -43,11 +50,7 @@ class CrossAttentionAdapter(TokenIdAdapter):
 
     @classmethod
     def matches(cls, model: Any) -> bool:
-        return (
-            isinstance(model, GenerationMixin)
-            and not set(cls.masks).isdisjoint(inspect.signature(model.forward).parameters)
-            and cls(model).image_in_cross_attention
-        )
+        return _generates_from(model, *cls.masks) and cls(model).image_in_cross_attention
 
     def visual_tokens(self, inputs: Inputs) -> Tensor:
         for name in self.masks:
@@ -55,3 +58,42 @@ class CrossAttentionAdapter(TokenIdAdapter):
                 seen_by_last_token: Tensor = mask[:, -1].flatten(1).bool()
                 return seen_by_last_token
         return torch.zeros_like(inputs["input_ids"][:, :1], dtype=torch.bool)
+
+
+class PositionMaskAdapter(TowerAdapter):
+    """Models that take a mask of the image's positions beside the prompt, as Kosmos-2 does."""
+
+    name = "position-mask"
+    priority = -10
+    mask = "image_embeds_position_mask"
+
+    @classmethod
+    def matches(cls, model: Any) -> bool:
+        return _generates_from(model, cls.mask)
+
+    def visual_tokens(self, inputs: Inputs) -> Tensor:
+        visual: Tensor = inputs.get(self.mask, torch.zeros_like(inputs["input_ids"])) == 1
+        return visual
+
+
+class ImageEncoderAdapter(TowerAdapter):
+    """Encoder-decoders whose encoder reads nothing but the image, as in Pix2Struct and Donut."""
+
+    name = "image-encoder"
+    priority = -30
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.prompt_input = model.main_input_name
+
+    @classmethod
+    def matches(cls, model: Any) -> bool:
+        return (
+            _generates_from(model, "encoder_outputs")
+            and model.config.is_encoder_decoder
+            and model.main_input_name in ("pixel_values", "flattened_patches")
+        )
+
+    def visual_tokens(self, inputs: Inputs) -> Tensor:
+        images: Tensor = inputs[self.prompt_input]
+        return images.new_ones(len(images), 1, dtype=torch.bool)

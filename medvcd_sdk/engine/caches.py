@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import (
+    DynamicCompressedLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
 
 from medvcd_sdk.engine.tap import Tap
 
@@ -48,8 +52,13 @@ def forgetting_contrast_row(cache: Any, tap: Tap | None) -> Iterator[None]:
     # Mllama keeps the image's keys in the slots of its cross-attention layers.
     image_layers = {s.layer for s in tap.sites} - {s.layer for s in tap.sites if not s.cross}
     layers = self_attention_cache(cache).layers
-    sliding = [layer for layer in layers if getattr(layer, "is_sliding", False)]
-    for layer in sliding:
+    # Sliding and compressing layers discard what cropping needs, unless told to record it.
+    forgetful = [
+        layer
+        for layer in layers
+        if isinstance(layer, DynamicSlidingWindowLayer | DynamicCompressedLayer)
+    ]
+    for layer in forgetful:
         layer.record_past = True
     try:
         yield
@@ -59,7 +68,7 @@ def forgetting_contrast_row(cache: Any, tap: Tap | None) -> Iterator[None]:
                 hybrid = hasattr(layer, "recurrent_states")
                 (DynamicLayer if hybrid else type(layer)).crop(layer, -1)
     finally:
-        for layer in sliding:
+        for layer in forgetful:
             layer.record_past = False
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from medvcd_sdk.engine.caches import can_rewind, length_of
 from medvcd_sdk.engine.memory import Memory
-from medvcd_sdk.engine.tokens import media_of, real_tokens
+from medvcd_sdk.engine.tokens import media_of, prompt_ids, real_tokens
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Method, Need
@@ -49,11 +49,12 @@ class Carry:
 
     def serves(self, method: Method, ids: Tensor, real: Tensor) -> bool:
         needs = method.needs
+        pools = Need.CONTRAST_ROW in needs and method.contrast_row().stop_layer == 0
         return (
             self.causal
             and Need.BRANCH not in needs
             and (Need.HISTORY not in needs or self.history is not None)
-            and (Need.CONTRAST_ROW not in needs or self.embeddings is not None)
+            and (not pools or self.embeddings is not None)
             and ids.shape[1] > self.length
             and torch.equal(ids[:, : self.length], self.ids)
             and torch.equal(real[:, : self.length], self.real)
@@ -66,8 +67,8 @@ def resume(adapter: Adapter, method: Method, inputs: dict[str, Any]) -> Carry | 
     Either the cache is rewound to its carry, which is returned, or it is taken out of `inputs` and
     the images are put in, so that the whole conversation is read afresh.
     """
-    cache, ids, real = inputs["cache"], inputs["input_ids"], real_tokens(inputs)
-    if real.shape != ids.shape:
+    cache, ids, real = inputs["cache"], prompt_ids(inputs), real_tokens(inputs)
+    if "input_ids" in inputs and real.shape != ids.shape:
         raise InputError("With a used cache, pass the whole conversation as `input_ids`.")
     carry: Carry | None = getattr(cache, "medvcd_carry", None)
     known = carry.length if carry else length_of(cache)

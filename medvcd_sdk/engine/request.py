@@ -29,6 +29,10 @@ def check_model(adapter: Adapter, method: Method) -> None:
         raise OptionError(
             f"stop_layer={stop_layer} is past the {depth} layers of {model}; None means the last."
         )
+    if stop_layer < depth and (reason := adapter.lacks(Need.EARLY_LOGITS)):
+        raise UnsupportedError(
+            f"stop_layer={stop_layer} cannot apply to {model}: {reason}. Pass stop_layer=None."
+        )
     first = min((site.layer for site in adapter.sites if site.cross), default=-1)
     if stop_layer <= first:
         raise UnsupportedError(
@@ -39,9 +43,10 @@ def check_model(adapter: Adapter, method: Method) -> None:
 
 def check_call(adapter: Adapter, method: Method, inputs: dict[str, Any], config: Any) -> None:
     """Refuse the ways of generating under which the method would not apply."""
-    if not isinstance(inputs.get("input_ids"), Tensor) or inputs["input_ids"].ndim != 2:
+    name, given = adapter.prompt_input, inputs.get(adapter.prompt_input)
+    if not isinstance(given, Tensor) or (name == "input_ids" and given.ndim != 2):
         raise InputError(
-            "Pass `input_ids`, a (batch, tokens) tensor: it shows where the image is. "
+            f"Pass `{name}`, a tensor with a row for each prompt: it shows where the image is. "
             "A processor makes one with return_tensors='pt'."
         )
     mode = config.get_generation_mode(inputs.get("assistant_model")).value

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from medvcd_sdk.engine.tap import Pass, Tap
 from medvcd_sdk.engine.tokens import map_tokens
@@ -56,6 +58,22 @@ def _without_contrast_row(forward: Callable[..., Any], *args: Any, **kwargs: Any
     return _edit_first(output, _repeat_last)
 
 
+def _use_dense_masks(adapter: Adapter) -> None:
+    """Flash and flex kernels get no plain mask, which is where the tap learns who sees whom."""
+    kernel = getattr(getattr(adapter.decoder, "config", None), "_attn_implementation", None)
+    if kernel in (None, "eager", "sdpa"):
+        return
+    copies: dict[int, Any] = {}
+    within = {id(module) for module in adapter.decoder.modules()}
+    for module in adapter.model.modules():
+        around = any(part is adapter.decoder for part in module.modules())
+        config = vars(module).get("config")
+        if (around or id(module) in within) and isinstance(config, PreTrainedConfig):
+            config = deepcopy(config, copies)
+            config._attn_implementation_internal = "sdpa"
+            module.config = config
+
+
 class Stepper:
     def __init__(self, adapter: Adapter, method: Method, generator: Any, tap: Tap | None) -> None:
         self.adapter, self.generator, self.tap = adapter, generator, tap
@@ -63,14 +81,19 @@ class Stepper:
         self.row = tap.row if tap else None
         self.prefix = "decoder_" if generator.config.is_encoder_decoder else ""
         self.embeddings: Tensor | None = None
-        """Of the prompt so far."""
+        """Of the prompt so far, unless the model keeps several residual streams."""
         self._early: list[Tensor] = []
         self._stopped: Tensor
         self._now: Pass
-        self._positioned = (
-            f"{self.prefix}position_ids" in inspect.signature(self.forward).parameters
+        # `generate` leaves the positions of an encoder-decoder to the model.
+        self._takes_positions = "decoder_position_ids" in inspect.signature(self.forward).parameters
+        self._positioned = False
+        # Gemma 4 spares its last layers the prompt, unless the logits to keep are named by index.
+        self._skips_prompt = bool(tap and tap.keeps_history) and (
+            "logits_to_keep" in inspect.signature(adapter.decoder.forward).parameters
         )
         if tap:
+            _use_dense_masks(adapter)
             tap.install(adapter)
             _on_input(adapter.layers[0], self._enter)
         if self.row:
@@ -87,7 +110,7 @@ class Stepper:
         return hidden[:, -2 if self.row else -1]
 
     def _enter(self, hidden: Tensor) -> Tensor | None:
-        if self._now.real is not None:
+        if self._now.real is not None and hidden.ndim == 3:
             new = hidden[..., : self._now.real.shape[1], :]
             old = self.embeddings
             self.embeddings = new if old is None else torch.cat([old, new], -2)
@@ -132,10 +155,11 @@ class Stepper:
 
     def _with_contrast_row(self, inputs: Kwargs) -> Kwargs:
         positions = f"{self.prefix}position_ids"
-        if self._positioned and inputs.get(positions) is None:
+        if self._takes_positions and inputs.get(positions) is None:
             tokens = self.tokens(inputs)
             back = torch.arange(1 - tokens.shape[1], 1, device=tokens.device)
             inputs = {**inputs, positions: (self._now.slot.to(back.device) + back).unsqueeze(0)}
+        self._positioned = inputs.get(positions) is not None
         names = [self.prefix + name for name in self.adapter.per_token_inputs]
         inputs = map_tokens(inputs, names, _repeat_last)
         if inputs.get("logits_to_keep"):
@@ -151,7 +175,11 @@ class Stepper:
         self._now, self._early = now, []
         if self.tap:
             self.tap.now = now
-        output = self.forward(**(self._with_contrast_row(inputs) if self.row else inputs))
+        if self.row:
+            inputs = self._with_contrast_row(inputs)
+        if now.real is not None and self._skips_prompt and (kept := inputs.get("logits_to_keep")):
+            inputs = {**inputs, "logits_to_keep": torch.arange(-kept, 0)}
+        output = self.forward(**inputs)
         if self.tap and self.tap.sites and not now.taps:
             raise UnsupportedError(
                 "The model ran without calling its attention modules, so the method cannot apply. "

@@ -22,10 +22,19 @@ def map_tokens(
     return edited
 
 
+def prompt_ids(inputs: Mapping[str, Any]) -> Tensor:
+    """`input_ids`; for a model that reads nothing but an image, a row of none for each."""
+    ids: Tensor | None = inputs.get("input_ids")
+    if ids is not None:
+        return ids
+    images = next(value for value in inputs.values() if isinstance(value, Tensor))
+    return images.new_empty(len(images), 0, dtype=torch.long)
+
+
 def real_tokens(inputs: Mapping[str, Any]) -> Tensor:
     """Which tokens are not padding."""
     mask: Tensor | None = inputs.get("attention_mask")
-    return torch.ones_like(inputs["input_ids"], dtype=torch.bool) if mask is None else mask.bool()
+    return torch.ones_like(prompt_ids(inputs), dtype=torch.bool) if mask is None else mask.bool()
 
 
 def keep_tokens(adapter: Adapter, inputs: Mapping[str, Any], keep: Tensor) -> dict[str, Any]:

@@ -1,17 +1,22 @@
 """The contract for telling the engine where a model keeps its image and its attention."""
 
+import ast
 import inspect
+import re
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, DynamicCache, cache_utils
 
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.plugin.geometry import Tile
 from medvcd_sdk.plugin.method import Need
 
 Inputs = Mapping[str, Any]
@@ -19,16 +24,50 @@ Attend = Callable[..., tuple[Tensor, None]]
 """(query, key, value, mask, scaling=) to (output, None), shaped as in transformers' interface."""
 
 _TAP = "medvcd_tap"
+_CROSS = re.compile(r"cross_?at|encoder_(decoder_)?at|encdec", re.IGNORECASE)
+_STREAMS = ("altup_num_inputs", "hc_count", "hc_mult")
+# Of the arguments that modules give their attention function, the engine applies the first line.
+# The rest repeat what the mask says, or matter only in training.
+_UNDERSTOOD = {"attention_mask", "scaling", "softcap", "position_bias"}
+_UNDERSTOOD |= {"sliding_window", "is_causal", "indices", "position_ids", "dropout"}
 
 
 def _tapped(module: Any, *args: Any, **kwargs: Any) -> Any:
     return module.medvcd_attend(*args, **kwargs)
 
 
+def _seeing_ahead(
+    attend: Attend,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """No mask means causal to the engine, but not to this module. Only a prompt is affected."""
+    if attention_mask is None and query.shape[2] > 2 and not kwargs.get("is_causal"):
+        attention_mask = key.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool)
+    return attend(query, key, value, attention_mask, **kwargs)
+
+
 @cache
 def _uses_attention_interface(kind: type[nn.Module]) -> bool:
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+@cache
+def _attention_arguments(kind: type[nn.Module]) -> set[str]:
+    """The names under which a module passes things to its attention function."""
+    if not _uses_attention_interface(kind):
+        return set()
+    return {
+        keyword.arg
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind.forward))))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "attention_interface"
+        for keyword in node.keywords
+        if keyword.arg
+    }
 
 
 @cache
@@ -65,8 +104,12 @@ class Adapter(ABC):
         "moe_mm_token_type_ids",
         "cross_attention_mask",
         "image_attention_mask",
+        "image_embeds_position_mask",
     )
     """The arguments that are (batch, tokens, ...), which the engine pads, cuts and extends."""
+
+    prompt_input = "input_ids"
+    """The argument without which the visual tokens cannot be found."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -94,8 +137,39 @@ class Adapter(ABC):
             return "its image enters through cross-attention"
         if need is Need.REWIND and self.mixers:
             return "its recurrent layers cannot be rewound"
-        if need in (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW) and not self.sites:
+        if need is Need.EARLY_LOGITS and any(
+            getattr(self.model.config.get_text_config(decoder=True), name, 1) > 1
+            for name in _STREAMS
+        ):
+            return "its layers pass on several residual streams, which the head cannot read"
+        if need is Need.CONTRAST_ROW and any(
+            isinstance(part, nn.Conv1d) for site in self.sites for part in site.module.modules()
+        ):
+            return "its attention convolves over the tokens, which a second row cannot share"
+        if need in (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW) and (why := self._untappable):
+            return why
+        return self._unsteppable
+
+    @cached_property
+    def _untappable(self) -> str | None:
+        if not self.sites:
             return "its decoder does not use transformers' attention interface"
+        passed = {name for site in self.sites for name in _attention_arguments(type(site.module))}
+        if unknown := sorted(passed - _UNDERSTOOD):
+            return f"its attention depends on `{unknown[0]}`, which the engine does not apply"
+        return None
+
+    @cached_property
+    def _unsteppable(self) -> str | None:
+        config = self.model.config
+        if config.is_encoder_decoder and self.sites and not self.image_in_cross_attention:
+            return "its decoder merges cross-attention into self-attention"
+        for name in inspect.signature(self.model.forward).parameters:
+            if name.endswith("_state"):
+                return f"it carries `{name}` from step to step, which extra rows would disturb"
+        for layer in DynamicCache(config=config).layers:
+            if type(layer).__module__ != cache_utils.__name__:
+                return f"it keeps its keys in a {type(layer).__name__}, an order of its own"
         return None
 
     @cached_property
@@ -122,15 +196,18 @@ class Adapter(ABC):
     def sites(self) -> Sequence[Site]:
         """Every attention module of the decoder."""
         depth = {id(m): index for index, layer in enumerate(self.layers) for m in layer.modules()}
-        return [
+        found = [
             Site(
                 module,
                 depth.get(id(module), getattr(module, "layer_idx", None) or 0),
-                getattr(module, "is_cross_attention", False)
-                or any(word in path.lower() for word in ("cross_at", "encoder_at", "encdec")),
+                getattr(module, "is_cross_attention", False) or bool(_CROSS.search(path)),
             )
             for path, module in self.decoder.named_modules()
             if _uses_attention_interface(type(module))
+        ]
+        # Some decoders hold their vision tower, whose attention keeps no cache.
+        return [
+            s for s in found if s.cross or id(s.module) in depth or _takes_cache(type(s.module))
         ]
 
     @cached_property
@@ -157,11 +234,20 @@ class Adapter(ABC):
         module.config = copy(module.config)
         # The public setter would also reach into sub-configs, which the user's model shares.
         module.config._attn_implementation_internal = _TAP
-        module.medvcd_attend = attend
+        ahead = not getattr(module, "is_causal", True) and any(
+            site.module is module and not site.cross for site in self.sites
+        )
+        module.medvcd_attend = partial(_seeing_ahead, attend) if ahead else attend
 
     def pixels(self, inputs: Inputs) -> list[Tensor]:
         """Views into `inputs`, one for each image or tile, without any padding."""
         raise UnsupportedError(f"Adapter {self.name!r} does not say where the pixels are.")
+
+    def geometry(self, inputs: Inputs) -> list[Tile]:
+        """The pixels behind each visual token, for one prompt with one image."""
+        raise UnsupportedError(
+            f"Adapter {self.name!r} does not say which pixels each visual token stands for."
+        )
 
     def class_attention(self, inputs: Inputs) -> Tensor:
         """The vision tower's last class-token attention on each visual token: (batch, tokens)."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pluggy
+from transformers import GenerationMixin
 
 from medvcd_sdk.errors import (
     CheckpointError,
@@ -119,10 +120,18 @@ def find_adapter(model: Any, wanted: str | type[Adapter] | None = None) -> type[
         return adapters[wanted]
     if (found := registry().best_match(adapters.values(), model)) is None:
         raise UnsupportedError(
-            f"No adapter finds visual tokens in {type(model).__name__}. If it is a text-only "
-            "model, there is no image to contrast; otherwise pass `adapter=` (docs/plugins.md)."
+            f"No adapter finds visual tokens in {type(model).__name__}: {_why_unmatched(model)}. "
+            "For a vision-language model, write one and pass `adapter=` (docs/plugins.md)."
         )
     return found
+
+
+def _why_unmatched(model: Any) -> str:
+    if not isinstance(model, GenerationMixin):
+        return "it does not generate text token by token with transformers' `generate`"
+    if "image" not in model.input_modalities:
+        return "it is a text-only model, with no image to contrast"
+    return "no token id or mask marks the positions of its image"
 
 
 def find_loader(checkpoint: Checkpoint) -> type[Loader]:

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,15 @@ from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need, 
 from medvcd_sdk.testing import probes
 from medvcd_sdk.testing.probes import Inputs, close, expect, run
 
+_OFF: dict[str, Any] = {"alpha": 0, "beta": 0, "keep_ratio": 1}
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Neutral(Method):
     """Goes through every hook that Med-VCD does, and changes nothing."""
 
     name = "neutral"
-    image_keys: list[Attention] = field(default_factory=list)
+    seen: list[Attention] = field(default_factory=list)
 
     @property
     def needs(self) -> frozenset[Need]:
@@ -27,56 +29,84 @@ class _Neutral(Method):
         return ContrastRow(torch.zeros_like)
 
     def attend(self, attention: Attention) -> Mix:
-        if attention.visual is not None:
-            self.image_keys.append(attention)
+        self.seen.append(attention)
         return Mix(attention.weights)
 
 
-def check_adapter(model: nn.Module, inputs: Mapping[str, Any], adapter: AdapterSpec = None) -> None:
+def check_adapter(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    adapter: AdapterSpec = None,
+    *,
+    packed: Collection[str] = (),
+) -> None:
     """Raise PluginError unless Med-VCD applies rightly to `model` through its adapter.
 
-    `inputs` are `generate`'s arguments for one prompt, with an image and then some text.
+    `inputs` are `generate`'s arguments for one prompt, with an image and then some text. `packed`
+    names those of them that a batch joins along their last dimension, not their first.
     """
     wrapped, prompt = wrap(model, adapter=adapter), probes.one_prompt(inputs)
     with probes.leaving_no_trace(model):
         bare = Twin(wrapped.unwrapped).model
         plain = run(bare, prompt)
-        _check_off(wrapped, bare, prompt, plain)
+        _check_off(wrapped, prompt, plain, beams=1)
         _check_located(wrapped, prompt)
-        for part, on in {"VATS": "keep_ratio", "SAC": "beta", "the contrast": "alpha"}.items():
-            settings = {"alpha": 0, "beta": 0, "keep_ratio": 1} | {on: 0.5}
-            logits = run(wrapped.with_method("medvcd", **settings), prompt, max_new_tokens=1).logits
-            expect(
-                (logits - plain.logits[:, :1]).nan_to_num().abs().max() > 1e-5 * logits.std(),
-                f"{part} leaves the first token's scores as they were",
-            )
-        probes.check_padded_batch(wrapped.with_method("medvcd", refresh_every=2), prompt)
+        _check_history(wrapped, prompt)
+        _check_on(wrapped, prompt, plain.logits[:, :1])
+        probes.check_padded_batch(wrapped.with_method("medvcd", refresh_every=2), prompt, packed)
+        try:
+            searched = run(bare, prompt, num_beams=2)
+        except Exception as error:
+            raise probes.BareModelFault("The bare model's own beam search fails.") from error
+        _check_off(wrapped, prompt, searched, beams=2)
 
 
-def _check_off(wrapped: Wrapped, bare: Any, prompt: Inputs, greedy: Any) -> None:
+def _check_off(wrapped: Wrapped, prompt: Inputs, bare: Any, beams: int) -> None:
     dtype = wrapped.adapter.model.dtype
-    off = wrapped.with_method("medvcd", alpha=0, beta=0, keep_ratio=1)
-    for beams, expected in ((1, greedy), (2, run(bare, prompt, num_beams=2))):
+    off = wrapped.with_method("medvcd", **_OFF)
+    expect(
+        torch.equal(run(off, prompt, num_beams=beams).sequences, bare.sequences),
+        f"with the method off, the tokens of {beams} beam(s) differ from the bare model's",
+    )
+    steps: list[Step] = []
+    neutral = wrapped.with_method(_Neutral())
+    found = run(neutral, prompt, num_beams=beams, on_step=lambda step, _: steps.append(step))
+    # In 16 bits, rounding alone may pick another token, and the runs then part.
+    compared = slice(None if dtype.itemsize > 2 else 1)
+    expect(
+        close(found.logits[:, compared], bare.logits[:, compared], dtype),
+        "the tapped attention does not reproduce the model's own logits",
+    )
+    expect(
+        all(s.contrast is not None and close(s.contrast, s.logits, dtype) for s in steps),
+        "a contrast row that hides nothing differs from its token",
+    )
+
+
+def _first_step(wrapped: Wrapped, prompt: Inputs) -> list[Attention]:
+    method = _Neutral()
+    run(wrapped.with_method(method), prompt, max_new_tokens=1)
+    return method.seen
+
+
+def _check_history(wrapped: Wrapped, prompt: Inputs) -> None:
+    """Each token gives attention of one in all, so every layer must have received as much."""
+    totals = {
+        round(float(layer.received.sum(-1).mean()))
+        for layer in _first_step(wrapped, prompt)
+        if layer.received is not None
+    }
+    expect(len(totals) == 1, "some layers do not see every token of the prompt")
+
+
+def _check_on(wrapped: Wrapped, prompt: Inputs, bare: Tensor) -> None:
+    for part, setting in {"VATS": "keep_ratio", "SAC": "beta", "the contrast": "alpha"}.items():
+        # One cluster, since merging loses nothing of a prompt with fewer keys than clusters.
+        on = wrapped.with_method("medvcd", **_OFF | {setting: 0.5}, clusters=1)
+        change = (run(on, prompt, max_new_tokens=1).logits - bare)[bare > probes.BANNED]
         expect(
-            torch.equal(run(off, prompt, num_beams=beams).sequences, expected.sequences),
-            f"with the method off, the tokens of {beams} beam(s) differ from the bare model's",
-        )
-        steps: list[tuple[Step, Tensor]] = []
-        found = run(
-            wrapped.with_method(_Neutral()),
-            prompt,
-            num_beams=beams,
-            on_step=lambda *seen, steps=steps: steps.append(seen),
-        )
-        # In 16 bits, rounding alone may pick another token, and the runs then part.
-        compared = slice(None if dtype.itemsize > 2 else 1)
-        expect(
-            close(found.logits[:, compared], expected.logits[:, compared], dtype),
-            "the tapped attention does not reproduce the model's own logits",
-        )
-        expect(
-            all(s.contrast is not None and close(s.contrast, s.logits, dtype) for s, _ in steps),
-            "a contrast row that hides nothing differs from its token",
+            change.abs().max() > 1e-5 * probes.spread(bare),
+            f"{part} leaves the first token's scores as they were",
         )
 
 
@@ -87,10 +117,9 @@ def _check_located(wrapped: Wrapped, prompt: Inputs) -> None:
     expect(located.any(), "the adapter locates no visual token")
     pair = (prompt, probes.with_other_image(adapter, prompt))
     if adapter.image_in_cross_attention:
-        seen = [_Neutral(), _Neutral()]
-        for method, inputs in zip(seen, pair, strict=True):
-            run(wrapped.with_method(method), inputs, max_new_tokens=1)
-        first, second = (method.image_keys[0] for method in seen)
+        first, second = (
+            next(layer for layer in _first_step(wrapped, inputs) if layer.cross) for inputs in pair
+        )
         assert first.visual is not None
         changed = (first.keys != second.keys).any(-1).any(1)[0]
         marked = first.visual[0, 0]
@@ -111,7 +140,9 @@ def _check_located(wrapped: Wrapped, prompt: Inputs) -> None:
         )
         run(twin, inputs, max_new_tokens=1)
         entering.append(states[0])
-    changed = (entering[0] != entering[1]).any(-1).reshape(-1, len(located)).any(0).to(located)
+    differs = (entering[0] != entering[1]).any(-1)
+    # Some models keep several residual streams, on an axis before or after the tokens'.
+    changed = differs.movedim(differs.shape.index(len(located)), 0).flatten(1).any(1).to(located)
     # Learned separators, such as LLaVA-NeXT's newlines, share the placeholder and count as image.
     ids = prompt["input_ids"][0]
     separators = located & torch.isin(ids, ids[changed])

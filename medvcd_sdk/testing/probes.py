@@ -1,19 +1,23 @@
 """What the conformance checks have in common."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from medvcd_sdk.engine.tokens import map_tokens, media_of, real_tokens
+from medvcd_sdk.engine.tokens import map_tokens, media_of, prompt_ids, real_tokens
+from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, PluginError
 from medvcd_sdk.plugin.adapter import Adapter
 
 Inputs = dict[str, Any]
 STEPS = 4
+BANNED = -1e4
+"""A model bans a token by giving it a logit below this."""
 
 
 def expect(holds: object, failure: str) -> None:
@@ -21,15 +25,26 @@ def expect(holds: object, failure: str) -> None:
         raise PluginError(f"Conformance check failed: {failure}.")
 
 
+class BareModelFault(PluginError):
+    """The model fails a check with no method applied, so the check cannot judge the adapter."""
+
+
+def spread(logits: Tensor) -> float:
+    """The standard deviation, without the tokens that the model bans."""
+    return float(logits[logits > BANNED].std())
+
+
 def close(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
     """Equal but for the rounding of `dtype`, relative to the logits' spread."""
-    tolerance = max(2e-4, 16 * torch.finfo(dtype).eps) * float(second[second.isfinite()].std())
+    tolerance = max(2e-4, 16 * torch.finfo(dtype).eps) * spread(second)
     return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=tolerance)
 
 
 def one_prompt(inputs: Mapping[str, Any]) -> Inputs:
-    if len(inputs["input_ids"]) != 1:
+    if len(prompt_ids(inputs)) != 1:
         raise InputError("Pass one prompt with an image; the check builds its own batch.")
+    if "input_ids" not in inputs:
+        return dict(inputs)
     return {**inputs, "attention_mask": real_tokens(inputs).long()}
 
 
@@ -46,38 +61,56 @@ def run(model: Any, inputs: Inputs, **settings: Any) -> Any:
 
 def with_other_image(adapter: Adapter, inputs: Inputs) -> Inputs:
     generator = torch.Generator().manual_seed(0)
+
+    def disturb(value: Tensor) -> Tensor:
+        # Whole numbers are padding, or a patch's coordinates.
+        noise = torch.randn(value.shape, generator=generator).to(value)
+        return value + noise * (value != value.round())
+
     return inputs | {
-        name: value + torch.randn(value.shape, generator=generator).to(value) * (value != 0)
+        name: disturb(value)
         for name, value in media_of(adapter, inputs).items()
         if isinstance(value, Tensor) and value.is_floating_point() and "mask" not in name
     }
 
 
-def check_padded_batch(wrapped: Wrapped, inputs: Inputs) -> None:
+def check_padded_batch(wrapped: Wrapped, inputs: Inputs, packed: Collection[str] = ()) -> None:
     """Beside a longer prompt about another image, each row equals its solo run."""
-    adapter, extra = wrapped.adapter, 3
-    names = adapter.per_token_inputs
-    longer = map_tokens(inputs, names, lambda t: torch.cat([t, *[t[:, -1:]] * extra], 1))
+    adapter = wrapped.adapter
+    longer, padded = _longer_and_padded(adapter, inputs)
     longer = with_other_image(adapter, longer)
-    if adapter.model.config.is_encoder_decoder:
-        padded = map_tokens(inputs, names, lambda t: torch.cat([t, *[t[:, -1:]] * extra], 1))
-        padded["attention_mask"][:, -extra:] = 0
-    else:
-        padded = map_tokens(inputs, names, lambda t: torch.cat([0 * t[:, :1]] * extra + [t], 1))
-        padded["input_ids"][:, :extra] = inputs["input_ids"][:, -1:]
 
-    def join(first: Any, second: Any) -> Any:
+    def join(name: str) -> Any:
+        first, second = padded[name], longer[name]
         if isinstance(first, Tensor):
-            return torch.cat([first, second])
+            return torch.cat([first, second], -1 if name in packed else 0)
         return first + second if isinstance(first, list) else first
 
-    together = run(wrapped, {name: join(padded[name], longer[name]) for name in inputs})
-    for row, solo in enumerate((inputs, longer)):
-        alone = run(wrapped, solo)
-        expect(
-            close(together.logits.chunk(2)[row][:1], alone.logits[:1], adapter.model.dtype),
-            f"row {row} of a padded batch differs from its solo run under {wrapped.method.name}",
-        )
+    def differing(model: Any) -> list[int]:
+        together = run(model, {name: join(name) for name in inputs}).logits.chunk(2)
+        return [
+            row
+            for row, solo in enumerate((inputs, longer))
+            if not close(together[row][:1], run(model, solo).logits[:1], adapter.model.dtype)
+        ]
+
+    if rows := differing(wrapped):
+        if differing(Twin(wrapped.unwrapped).model):
+            raise BareModelFault("The bare model's own padded batch differs from its solo runs.")
+        fault = f"row {rows[0]} of a padded batch differs from its solo run"
+        expect(False, f"{fault} under {wrapped.method.name}")
+
+
+def _longer_and_padded(adapter: Adapter, inputs: Inputs, extra: int = 3) -> tuple[Inputs, Inputs]:
+    if "input_ids" not in inputs:
+        return inputs, inputs
+    names = adapter.per_token_inputs
+    longer = map_tokens(inputs, names, lambda t: torch.cat([t, *[t[:, -1:]] * extra], 1))
+    if adapter.model.config.is_encoder_decoder:
+        return longer, longer | {"attention_mask": pad(inputs["attention_mask"], (0, extra))}
+    padded = map_tokens(inputs, names, lambda t: torch.cat([0 * t[:, :1]] * extra + [t], 1))
+    padded["input_ids"][:, :extra] = inputs["input_ids"][:, -1:]
+    return longer, padded
 
 
 @contextmanager

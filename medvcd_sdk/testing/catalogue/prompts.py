@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 from medvcd_sdk.engine.twin import Twin
@@ -15,15 +17,23 @@ from medvcd_sdk.testing.catalogue.configs import FIRST_WORD, IMAGE_SIDE, PATCH_S
 from medvcd_sdk.testing.catalogue.recipes import Recipe
 
 _BEFORE, _AFTER = [1, FIRST_WORD], list(range(FIRST_WORD + 1, FIRST_WORD + 9))
-_FEATURES = re.compile(r"features:? \(?(\d+)")
+_FEATURES = re.compile(r"(?:features:?|Got) \(?(\d+)")
+_SIZES = ("size", "crop_size", "max_image_size", "high_res_size", "tile_size", "patch_size")
 
 
-def one_image_prompt(model: Any, recipe: Recipe) -> dict[str, Any]:
+def one_image_prompt(
+    model: Any, recipe: Recipe, image: Image.Image | None = None
+) -> dict[str, Any]:
     accepted = inspect.signature(model.forward).parameters
-    media = {name: v for name, v in _process(model.config, recipe).items() if name in accepted}
+    media = {
+        name: v for name, v in _process(model.config, recipe, image).items() if name in accepted
+    }
+    media = tree_map_only(Tensor, lambda v: v.float() if v.is_floating_point() else v, media)
 
     def prompt(placeholders: int) -> dict[str, Any]:
-        marker = getattr(model.config, "image_token_id", None) or FIRST_WORD - 1
+        if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
+            return media
+        marker = getattr(model.config, recipe.marker, None) or FIRST_WORD - 1
         ids = torch.tensor([_BEFORE + [marker] * placeholders + _AFTER])
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **media}
         for name in accepted.keys() & {"token_type_ids", "mm_token_type_ids"}:
@@ -45,17 +55,15 @@ def one_image_prompt(model: Any, recipe: Recipe) -> dict[str, Any]:
     return tried(prompt(count // WIDTH if count >= 16 * WIDTH else count))
 
 
-def _process(config: Any, recipe: Recipe) -> Any:
+def _process(config: Any, recipe: Recipe, image: Image.Image | None) -> Any:
     """What the model's own image processor, scaled down like its config, makes of some noise."""
     names = IMAGE_PROCESSOR_MAPPING_NAMES[recipe.images_like or config.model_type]
     kind = getattr(transformers, names.get("torchvision") or names["pil"])
     small = {
-        name: _scale(name, value)
-        for name, value in kind().to_dict().items()
-        if name in ("size", "crop_size", "max_image_size", "patch_size")
+        name: _scale(name, value) for name, value in kind().to_dict().items() if name in _SIZES
     }
     noise = np.random.default_rng(0).integers(0, 256, (IMAGE_SIDE, IMAGE_SIDE, 3), dtype=np.uint8)
-    return kind(**small | recipe.processor)([Image.fromarray(noise)], return_tensors="pt")
+    return kind(**small | recipe.processor)([image or Image.fromarray(noise)], return_tensors="pt")
 
 
 def _scale(name: str, size: Any) -> Any:

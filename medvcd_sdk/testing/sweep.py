@@ -1,0 +1,84 @@
+"""The conformance check on a tiny model of each type in transformers, and its support table."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import transformers
+
+from medvcd_sdk.engine.wrapped import wrap
+from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.testing.adapters import check_adapter
+from medvcd_sdk.testing.catalogue import build
+from medvcd_sdk.testing.catalogue.prompts import one_image_prompt
+from medvcd_sdk.testing.catalogue.recipes import RECIPES
+from medvcd_sdk.testing.probes import BareModelFault
+
+_REAL_WEIGHTS = {"idefics3": "SmolVLM"}
+_START, _END = "<!-- sweep -->", "<!-- /sweep -->"
+
+
+class Outcome(StrEnum):
+    PASSES = "passes"
+    REFUSED = "refused"
+    BARE_MODEL_FAILS = "bare model fails"
+    NOT_BUILDABLE = "not buildable"
+    FAILS = "fails"
+
+
+@dataclass(frozen=True)
+class Result:
+    model_type: str
+    outcome: Outcome
+    detail: str
+    """The adapter's name, or the reason."""
+
+
+def check_type(model_type: str) -> Result:
+    recipe, failure = RECIPES[model_type], Outcome.NOT_BUILDABLE
+    try:
+        model = build(model_type)
+        try:
+            adapter = wrap(model).adapter
+        except UnsupportedError as refusal:
+            cause = str(refusal).split(": ", 1)[-1].split(". ")[0].removesuffix(".")
+            return Result(model_type, Outcome.REFUSED, cause)
+        inputs = one_image_prompt(model, recipe)
+        failure = Outcome.FAILS
+        check_adapter(model, inputs, packed=recipe.packed)
+    except BareModelFault as fault:
+        return Result(model_type, Outcome.BARE_MODEL_FAILS, str(fault))
+    except Exception as error:
+        return Result(model_type, failure, " ".join(f"{type(error).__name__}: {error}".split()))
+    return Result(model_type, Outcome.PASSES, f"`{adapter.name}`")
+
+
+def support_table(results: Sequence[Result]) -> str:
+    """The counts and a row for each type, in Markdown."""
+    counts = Counter(result.outcome for result in results)
+    lines = [
+        f"transformers {transformers.__version__}, {len(results)} types.",
+        "",
+        "| Result | Types |",
+        "|---|---|",
+        *(f"| {outcome} | {counts[outcome]} |" for outcome in Outcome),
+        "",
+        "| Type | Result | Adapter or reason | Ran on real weights |",
+        "|---|---|---|---|",
+    ]
+    for result in results:
+        real = _REAL_WEIGHTS.get(result.model_type)
+        cells = [f"`{result.model_type}`", result.outcome, result.detail.replace("|", r"\|")]
+        lines.append(f"| {' | '.join(cells)} | {f'yes, {real}' if real else 'no'} |")
+    return "\n".join(lines)
+
+
+def with_table(page: str, table: str) -> str:
+    """`page` with `table` in place of what stands between its two markers."""
+    block = f"{_START}\n{table}\n{_END}"
+    edited, found = re.subn(f"{_START}.*?{_END}", lambda _: block, page, flags=re.DOTALL)
+    if found != 1:
+        raise OptionError(f"The page needs one `{_START}` and one `{_END}` around the table.")
+    return edited
