@@ -1,0 +1,41 @@
+"""`medvcd explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from medvcd_sdk.cli import options
+
+
+def explain(
+    context: typer.Context,
+    image: options.Image,
+    question: str,
+    model: options.Model,
+    out: Annotated[Path, typer.Option(help="The page to write.", readable=False)] = Path(
+        "explanation.html"
+    ),
+    method: options.MethodName = "medvcd",
+    max_new_tokens: options.MaxNewTokens = None,
+    generate: options.Generate = None,
+    window: options.Window = None,
+    frame: options.Frame = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    processor: options.Processor = None,
+    model_part: options.Parts = None,
+) -> None:
+    """Write a page that shows the evidence for each token, plainly and with a method."""
+    from medvcd_sdk.explain import explain
+    from medvcd_sdk.explain.destination import check_destination
+
+    picture = options.read_picture(image, context.params)
+    check_destination(out)
+    name, settings = options.one_method(method)
+    search = options.generation(context.params)
+    with options.status("Loading the model") as stage:
+        vlm = options.load_model(context.params, name, **settings)
+        explanation = explain(vlm, picture, question, on_stage=stage, **search)
+    print(explanation.save(out))

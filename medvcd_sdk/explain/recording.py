@@ -1,0 +1,118 @@
+"""Records what each token of an answer attended to, by decoding that answer again by force.
+
+The answer itself is found untouched, so recording cannot change it. Whatever search found it, the
+replay has one row, and that row is the winning beam.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need
+from medvcd_sdk.vlm.answer import Answer
+from medvcd_sdk.vlm.replies import Conversation, Force, Replier
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence:
+    """An answer, and what each of its tokens read. The arrays are None if that is unknown."""
+
+    answer: Answer
+    attention: Floats | None = None
+    """The mean over layers and heads: (answer tokens, prompt keys)."""
+    visual: NDArray[np.bool_] | None = None
+    """Which of those keys are visual tokens."""
+    kept: Floats | None = None
+    """With VATS, the share of heads that kept each key; shaped like `attention`."""
+
+
+class _Log:
+    """Sums a step's layers, and closes the step when it is called as a logits processor."""
+
+    def __init__(self, visual: Tensor, steps: int) -> None:
+        self.visual, self.steps, self.step = visual.cpu(), steps, 0
+        self.layers: list[Tensor] = []
+        self.attention = self.kept = torch.empty(0)
+
+    def add(self, attention: Attention, weights: Tensor) -> None:
+        assert attention.visual is not None
+        visible = attention.visible[0, 0]
+        kept = (attention.per_key("pruned")[0] == 0).float().mean(0) * visible
+        rows = torch.stack([weights[0].mean((0, 1)).float(), kept, visible.float()])
+        if attention.cross:
+            self.visual = attention.visual[0, 0, visible].cpu()
+            self.layers.append(rows[:, visible].cpu())
+            return
+        # A sliding layer holds only the latest keys.
+        forgotten = len(self.visual) - 1 + self.step - int(attention.own.nonzero())
+        self.layers.append(pad(rows, (forgotten, 0))[:, : len(self.visual)].cpu())
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        attention, kept, seen = torch.stack(self.layers).mean(0)
+        if not self.step:
+            self.attention, self.kept = torch.zeros(2, self.steps, len(attention))
+        self.attention[self.step] = attention
+        self.kept[self.step] = (kept / seen).nan_to_num()
+        self.layers, self.step = [], self.step + 1
+        return scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Recorder(Method):
+    """Attends as `method` does. No part of a method but `attend` affects a forced token's cache."""
+
+    name = "explain"
+
+    method: Method
+    row: ContrastRow | None
+    log: _Log = field(repr=False)
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        needs = frozenset({Need.ATTENTION}) | self.method.needs & {Need.HISTORY}
+        return needs | {Need.CONTRAST_ROW} if self.row else needs
+
+    def refreshes(self, step: int) -> bool:
+        return self.method.refreshes(step)
+
+    def contrast_row(self) -> ContrastRow:
+        assert self.row is not None
+        return self.row
+
+    def attend(self, attention: Attention) -> Mix:
+        steers = Need.ATTENTION in self.method.needs
+        mix = self.method.attend(attention) if steers else Mix(attention.weights)
+        if attention.visual is not None:
+            self.log.add(attention, mix.weights)
+        return mix
+
+
+def record(
+    replier: Replier, turns: Conversation, visual: Tensor, answer: Answer, row: ContrastRow | None
+) -> Evidence:
+    """The evidence for `answer`, which `replier` gave. `row` measures its image dependence."""
+    wrapped, ids = replier.wrapped, answer.token_ids
+    if not ids or wrapped.adapter.lacks(Need.ATTENTION):
+        return Evidence(answer)
+    log = _Log(visual, len(ids))
+    recorder = _Recorder(method=wrapped.method, row=row, log=log)
+    uncompiled = Wrapped(wrapped.unwrapped, recorder, wrapped.adapter, None, wrapped.encodings)
+    settings = {
+        "max_new_tokens": len(ids),
+        "num_beams": 1,
+        "logits_processor": [log, Force([tuple(ids)])],
+        "eos_token_id": None,
+        "stop_strings": None,
+    }
+    (replayed,) = replace(replier, wrapped=uncompiled).reply([turns], [None], settings, False)
+    if row:
+        answer = replace(answer, image_dependence=replayed.image_dependence)
+    kept = log.kept.numpy() if "VATS" in wrapped.method.parts() else None
+    return Evidence(answer, log.attention.numpy(), log.visual.numpy(), kept)
