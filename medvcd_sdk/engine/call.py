@@ -138,7 +138,7 @@ class Call:
             # It scales the contrasted scores, so it must not decide what is plausible.
             processors.append(RepetitionPenaltyLogitsProcessor(config.repetition_penalty))
             inputs["repetition_penalty"] = 1.0
-        inputs["logits_processor"] = processors
+        self.processors = processors
         if encoded := inputs.get("mm_encoder_outputs"):
             # Beam search expands these in place.
             inputs["mm_encoder_outputs"] = {kind: copy(out) for kind, out in encoded.items()}
@@ -179,6 +179,11 @@ class Call:
         # transformers would withhold the tokenizer and the streamer from a method's own loop.
         extract = generator._extract_generation_mode_kwargs
         generator._extract_generation_mode_kwargs = lambda _, *args: extract(None, *args)
+        # Given here, since some models' own `generate` would drop them.
+        build = generator._get_logits_processor
+        generator._get_logits_processor = lambda **given: build(
+            **given | {"logits_processor": self.processors}
+        )
         generator._validate_model_kwargs = validate_by_name
         generator._expand_inputs_for_generation = remember
         generator._prefill = partial(self._prefill, generator, generator._prefill)
@@ -232,7 +237,9 @@ class Call:
             rows = torch.arange(len(input_ids)) * len(ids) // len(input_ids)
 
             def spread(tensor: Tensor) -> Tensor:
-                return tensor[rows] if tensor.shape[:1] == ids.shape[:1] else tensor
+                if not tensor.ndim or len(tensor) % len(ids):
+                    return tensor
+                return tensor.unflatten(0, (len(ids), -1))[rows].flatten(0, 1)
 
             self._reorder(self.cache, rows)
             output = tree_map_only(Tensor, spread, output)

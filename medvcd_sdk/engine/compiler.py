@@ -32,7 +32,7 @@ from medvcd_sdk.plugin.method import Method, Need
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
-_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}
+_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "cpp.max_horizontal_fusion_size": 8}
 # Tracing sets process-wide flags in torch.
 _TRACING = threading.Lock()
 

@@ -4,6 +4,7 @@ On some processors `F.linear` reads the weights at half the speed for 2 to 64 ro
 one, and `W @ x.T` does not. Which is quicker is measured once a process, on the model's weights.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 _MOST_ROWS = 64
-_UNROLLED_ROWS = 4
+# A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
+# long as the running sums fit in its registers.
+_MOST_STREAMS = 4
+_ACCUMULATORS = 8
 _SMALLEST_WEIGHT = 2**16
 # More than a processor's cache holds, as in a real step.
 _SAMPLE_BYTES = 48 * 2**20
@@ -75,7 +79,12 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
 def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
     """The product to trace. As sums, it compiles to one loop that reads each weight once."""
     rows = x.reshape(-1, x.shape[-1])
-    if not isinstance(rows.shape[0], int) or rows.shape[0] > _UNROLLED_ROWS:
+    if not isinstance(rows.shape[0], int) or rows.shape[0] > _ACCUMULATORS:
         return weights_first(x, layer.weight, layer.bias)
-    product = torch.stack([(layer.weight * row).sum(-1) for row in rows])
-    return (product if layer.bias is None else product + layer.bias).view(*x.shape[:-1], -1)
+    # Makes the compiler store the rows, where it would work their norm out again for each output.
+    rows = rows.contiguous().as_strided(rows.shape, (rows.shape[1], 1))
+    streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // len(rows)))
+    parts = layer.weight.chunk(streams)
+    product = torch.cat([(part * row).sum(-1) for row in rows for part in parts])
+    product = product.view(*x.shape[:-1], -1)
+    return product if layer.bias is None else product + layer.bias

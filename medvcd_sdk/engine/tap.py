@@ -287,6 +287,9 @@ class Tap:
         if position_bias is not None:
             logits = logits + position_bias
         weights = logits.softmax(-1)
+        if self.row and self.sites[index].cross:
+            # With the whole image hidden the row reads nothing, not an even mix of it.
+            weights = weights * (keys.bias == 0)
         own_weights = weights[:, :, :, 0]
         received, to_image = self._history(index, keys, query)
         if received is not None:

@@ -17,7 +17,7 @@ from medvcd_sdk.engine.request import check_model
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.dual import NO_TEXT, DualAdapter
+from medvcd_sdk.plugin.dual import NO_DECODER, NO_TEXT, DualAdapter
 from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 
@@ -144,6 +144,8 @@ class WrappedDual(Wrapped):
 
     def __init__(self, model: nn.Module, method: Method, adapter: Adapter, *rest: Any) -> None:
         super().__init__(model, method, adapter, *rest)
+        if Need.EARLY_LOGITS in method.needs:
+            raise UnsupportedError(f"{method.name} needs {Need.EARLY_LOGITS.value}: {NO_DECODER}.")
         method.check(len(adapter.layers), GenerationConfig(num_beams=1, do_sample=False))
 
     def score(

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.ops import MASKED
 from medvcd_sdk.ops.calibration import calibrate, sink_weights
-from medvcd_sdk.ops.clustering import density_peaks, merge_shares
+from medvcd_sdk.ops.clustering import density_peaks, merge_shares, rows_of
 from medvcd_sdk.ops.contrast import contrast, random_subset
 from medvcd_sdk.ops.selection import least_salient, vats_scores, visual_saliency
 from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need, Step
@@ -89,26 +90,26 @@ class MedVCD(Method):
 
     def attend(self, attention: Attention) -> Mix:
         assert attention.received is not None
-        logits = attention.logits
-        sac = partial(calibrate, beta=self.beta, on_logits=self.calibrate_on == "logits")
-        if self.beta:
-            logits = sac(logits, sink_weights(attention.received, attention.mask))
-        if self.keep_ratio == 1 or attention.visual is None:
-            return Mix(logits.softmax(-1))
-        if attention.refresh:
+        logits, memory = attention.logits, attention.memory
+        selects = self.keep_ratio < 1 and attention.visual is not None
+        slots, keys = self.clusters if selects else 0, logits.shape[-1]
+        if selects and attention.refresh:
             self._select(attention)
-        logits = logits + attention.per_key("pruned").unsqueeze(2)
-        if not self.clusters:
+        if slots:
+            merged = attention.logits_for(memory["keys"])
+            if attention.position_bias is not None:
+                merged = merged + memory["position_bias"]
+            logits = torch.cat([logits, merged], -1)
+        if self.beta:
+            # A merged slot is no sink.
+            sinks = pad(sink_weights(attention.received, attention.mask), (0, slots))
+            logits = calibrate(logits, sinks, self.beta, on_logits=self.calibrate_on == "logits")
+        if not selects:
             return Mix(logits.softmax(-1))
-        memory = attention.memory
-        merged = attention.logits_for(memory["keys"])
-        if attention.position_bias is not None:
-            merged = merged + memory["position_bias"]
-        # A merged slot is no sink, and stands for as many keys as it holds.
-        merged = sac(merged, merged.new_zeros(())) + memory["log_size"]
-        weights = torch.cat([logits, merged], -1).softmax(-1)
-        kept = logits.shape[-1]
-        return Mix(weights[..., :kept], weights[..., kept:] @ memory["values"])
+        # A pruned key counts for nothing, and a merged slot for as many keys as it holds.
+        counts = [attention.per_key("pruned"), *([memory["log_size"]] if slots else [])]
+        weights = (logits + torch.cat(counts, -1).unsqueeze(2)).softmax(-1)
+        return Mix(weights[..., :keys], weights[..., keys:] @ memory["values"] if slots else None)
 
     def _select(self, attention: Attention) -> None:
         """Choose the keys to prune until the next refresh, and merge them."""
@@ -126,15 +127,14 @@ class MedVCD(Method):
         if not self.clusters:
             return
         keys, values = (
-            states.take_along_dim(index.unsqueeze(-1), 2).to(scores.dtype)
-            for states in (attention.keys, attention.values)
+            rows_of(states, index).to(scores.dtype) for states in (attention.keys, attention.values)
         )
         members = density_peaks(keys, valid, self.clusters)
         shares = merge_shares(members, scores.gather(-1, index).where(valid, 0))
         attention.memory.update(
             keys=(shares @ keys).to(attention.keys.dtype),
             values=shares @ values,
-            log_size=members.sum(-1).to(scores.dtype).log().clamp(min=MASKED).unsqueeze(2),
+            log_size=members.sum(-1).to(scores.dtype).log().clamp(min=MASKED),
         )
         if attention.position_bias is not None:
             bias = attention.position_bias.take_along_dim(index.unsqueeze(2), -1)

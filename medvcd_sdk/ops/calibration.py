@@ -1,5 +1,6 @@
 """Sinking attention calibration (SAC): Eq. 7."""
 
+import torch
 from torch import Tensor
 
 
@@ -13,5 +14,5 @@ def calibrate(logits: Tensor, sinks: Tensor, beta: float, *, on_logits: bool) ->
 
     The printed form depends on an offset of the logits that softmax ignores.
     """
-    factor = sinks * -beta + (1 + beta)
+    factor = torch.rsub(sinks, 1 + beta, alpha=beta)
     return logits * factor if on_logits else logits + factor.log()

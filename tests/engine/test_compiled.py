@@ -1,0 +1,142 @@
+"""`compile=True`. Most tests run the traced graph as it is; one builds it with the C++ compiler."""
+
+import shutil
+
+import pytest
+import tiny
+import torch
+from flamingo_layout import write_med_flamingo
+from original_layouts import write_internvl2
+
+from medvcd_sdk import Method, load, wrap
+from medvcd_sdk.engine import compiler, graphs, kernels
+from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.testing.catalogue import tiny_model
+
+
+class Interpreter(compiler.Compiler):
+    """Traces and cuts a step as the compiler does, then runs the pieces in Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.traces = {}
+
+    def runner(self, key, function, tensors, free):
+        key = (
+            key,
+            repr(free),
+            tuple(t.shape for t, dims in zip(tensors, free, strict=True) if not dims),
+        )
+        if key not in self.traces:
+            whole = graphs.trace(function, tensors, free)
+            self.traces[key] = whole, *graphs.cut(whole)
+        _, pieces, results = self.traces[key]
+
+        def run(tensors):
+            tensors = list(tensors)
+            for piece in pieces:
+                tensors += piece.graph(*(tensors[index] for index in piece.reads))
+            return [tensors[index] for index in results]
+
+        return run
+
+
+@pytest.fixture(autouse=True)
+def small_weights_count(monkeypatch):
+    monkeypatch.setattr(kernels, "_SMALLEST_WEIGHT", 1)
+
+
+def interpreted(model, method="medvcd", **options):
+    wrapped = wrap(model, method, compile=True, **options)
+    wrapped.compiler = Interpreter()
+    return wrapped
+
+
+def assert_same_as_uncompiled(wrapped, inputs, steps=10, atol=1e-4, **search):
+    search |= {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
+    found, expected = (
+        model.generate(**inputs, **search, return_dict_in_generate=True, output_logits=True)
+        for model in (wrapped, wrap(wrapped.unwrapped, wrapped.method))
+    )
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(found.logits, expected.logits, atol=atol, rtol=0)
+    for mine, theirs in zip(found.cache.layers, expected.cache.layers, strict=True):
+        assert mine.get_seq_length() == theirs.get_seq_length()
+        torch.testing.assert_close(mine.keys, theirs.keys, atol=atol, rtol=0)
+
+
+def test_a_step_is_one_graph_for_every_length_with_no_host_read():
+    wrapped = interpreted(tiny.llava(num_hidden_layers=4).double(), refresh_every=7)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(5), steps=80, num_beams=2)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(90, images=2), num_beams=2)
+    [(whole, pieces, _)] = wrapped.compiler.traces.values()
+    operators = [str(node.target) for node in whole.graph.nodes]
+    # Three softmaxes a layer: the attention, SAC's sinks, and the weights that VATS leaves.
+    assert sum("softmax" in operator for operator in operators) == 3 * 4
+    assert not any("scalar_dense" in operator or "nonzero" in operator for operator in operators)
+    assert len({piece.graph.code for piece in pieces}) == 3
+
+
+def test_one_graph_serves_every_larger_batch():
+    wrapped = interpreted(tiny.llava(num_hidden_layers=2), refresh_every=4)
+    rows = [tiny.prompt(4, 2), tiny.prompt(9, seed=1), tiny.prompt(2, seed=2)]
+    assert_same_as_uncompiled(wrapped, tiny.batch(rows))
+    assert_same_as_uncompiled(wrapped, tiny.batch(rows[:2]), num_beams=3)
+    assert len(wrapped.compiler.traces) == 1
+
+
+@pytest.mark.parametrize("method", ["plain", "medvcd-paper", "vcd", "m3id", "pai", "dola"])
+def test_other_methods(method):
+    wrapped = interpreted(tiny.llava(), method)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(), num_beams=2)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_vl"])
+def test_sliding_windows_and_multimodal_positions(model_type):
+    model, inputs = tiny_model(model_type)
+    assert_same_as_uncompiled(interpreted(model, refresh_every=5), inputs, steps=24, num_beams=2)
+
+
+@pytest.mark.parametrize("write", [write_med_flamingo, lambda to: {"source": write_internvl2(to)}])
+def test_cross_attention_and_dynamic_rotary_scaling(write, tmp_path):
+    vlm = load(**write(tmp_path))
+    expected = vlm.ask(tiny.picture(), "Why?", min_new_tokens=6, max_new_tokens=6)
+    vlm.wrapped.compiler = Interpreter()
+    found = vlm.ask(tiny.picture(), "Why?", min_new_tokens=6, max_new_tokens=6)
+    assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-4)
+    assert len(vlm.wrapped.compiler.traces) == 1
+
+
+def test_what_cannot_compile_is_refused(tmp_path, monkeypatch):
+    class Branching(Method):
+        name = "branching"
+
+        def score(self, step):
+            return step.logits * (2 if step.logits.max() > 0 else 1)
+
+    monkeypatch.setenv("MEDVCD_CACHE", str(tmp_path))
+    model = tiny.llava(num_hidden_layers=1)
+    with pytest.raises(UnsupportedError, match="branch on tensor values"):
+        wrap(model, Branching(), compile=True).generate(**tiny.prompt(), max_new_tokens=3)
+    with pytest.raises(UnsupportedError, match="loop of its own"):
+        wrap(model, "opera", compile=True)
+    with pytest.raises(UnsupportedError, match="recurrent"):
+        wrap(tiny_model("qwen3_5")[0], compile=True)
+
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[gpu, pytest.mark.gpu])])
+def test_compiled_code_is_right_and_is_reused(device, tmp_path, monkeypatch):
+    def prompt(words):
+        return {name: value.to(device) for name, value in tiny.prompt(words).items()}
+
+    monkeypatch.setenv("MEDVCD_CACHE", str(tmp_path))
+    model = tiny.llava(num_hidden_layers=1).to(device)
+    assert_same_as_uncompiled(wrap(model, compile=True), prompt(5), steps=70, num_beams=2)
+    # A new wrapper starts as a later process does, with nothing but the folder.
+    monkeypatch.setattr(compiler, "trace", lambda *_: pytest.fail("traced again"))
+    tiny.lively(model.cpu(), seed=1).to(device)
+    assert_same_as_uncompiled(wrap(model, compile=True), prompt(40), num_beams=2)
