@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from medvcd_sdk.cli import ask, bench, report, run, score, tune
+from medvcd_sdk.cli import ask, bench, explain, report, run, score, tune
 from medvcd_sdk.errors import MedVCDError
 
 # Typer's own tracebacks show local variables, which may hold patient data.
@@ -14,7 +14,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask.demo, ask.ask, run.run, score.score, report.report, tune.tune, bench.bench):
+for command in (
+    ask.demo,
+    ask.ask,
+    explain.explain,
+    run.run,
+    score.score,
+    report.report,
+    tune.tune,
+    bench.bench,
+):
     app.command()(command)
 app.command("list")(ask.list_plugins)
 

@@ -169,8 +169,10 @@ class WrappedDual(Wrapped):
         """The second half: the method's logits, and the best candidate that passes its cutoff."""
         return decide(self.method, step, next(self.parameters()).dtype)
 
-    def _setup(self) -> NoReturn:
+    def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(NO_TEXT)
+
+    prefill = generate
 
     def _hooked(self, inputs: dict[str, Any]) -> list[str]:
         layers = (

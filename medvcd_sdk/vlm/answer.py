@@ -28,7 +28,7 @@ class Answer:
     probabilities: Sequence[float] = field(default=(), repr=False)
     """Of each token under the method, before the cutoff and any temperature."""
     image_dependence: Sequence[float] | None = field(default=None, repr=False)
-    """How far each token's log-probability falls in the method's contrast, if it has one."""
+    """How far each token's log-probability falls in the method's full-depth contrast, if any."""
     choices: Mapping[str, float] | None = field(default=None, repr=False)
     """The probability of each choice, given that the answer is one of them."""
     confidence: float = 0.0

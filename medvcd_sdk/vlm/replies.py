@@ -15,6 +15,7 @@ from medvcd_sdk.engine.tokens import real_tokens
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.vlm.answer import Answer, StopReason
 from medvcd_sdk.vlm.choices import Tokens, choice_probabilities
 from medvcd_sdk.vlm.prefixes import Prefixes
@@ -155,6 +156,12 @@ class Replier:
             pieces.pop()
         ids = ids[: len(pieces)]
         logs, dependence = zip(*trace.evidence(row, ids), strict=True) if ids else ((), (None,))
+        # A row that stops early has missed the words too, so it does not measure the image's part.
+        steering = self.wrapped.method
+        early = (
+            Need.CONTRAST_ROW in steering.needs and steering.contrast_row().stop_layer is not None
+        )
+        measured = method != "plain" and not early and None not in dependence
         return Answer(
             text.strip(),
             method,
@@ -162,7 +169,7 @@ class Replier:
             token_ids=ids,
             tokens=pieces,
             probabilities=[math.exp(log) for log in logs],
-            image_dependence=None if method == "plain" or None in dependence else list(dependence),
+            image_dependence=list(dependence) if measured else None,
             confidence=math.exp(sum(logs) / len(logs)) if logs else 0.0,
         )
 

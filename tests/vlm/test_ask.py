@@ -49,7 +49,7 @@ def test_ask_and_its_batches_equal_generate(vlm, method):
         expected = [float(logits[row].softmax(-1)[token]) for logits, row, token in steps]
         assert answer.probabilities == pytest.approx(expected, abs=1e-4)
         assert (answer.method, answer.stop_reason) == (method, "length")
-        assert (answer.image_dependence is None) == (method == "plain")
+        assert (answer.image_dependence is None) == (method != "medvcd")
 
 
 def test_an_image_is_read_once_for_all_questions_and_methods(smolvlm_folder):
