@@ -16,7 +16,9 @@ from medvcd_sdk.plugin.method import Need
 
 TEMPLATE = "{question} {choice}"
 NO_TEXT = "A dual encoder writes no text. Give it candidates: `ask(..., choices=[...])` or `score`."
-_IN_THE_TOWER = (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW)
+NO_DECODER = "a dual encoder has no decoder and no vocabulary, only similarities to candidates"
+# Early logits serve a contrast row that stops early, and no method of their own.
+_IN_THE_TOWER = (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW, Need.EARLY_LOGITS)
 
 
 class DualAdapter(Adapter):
@@ -49,9 +51,7 @@ class DualAdapter(Adapter):
         return scaled if bias is None else scaled + bias.to(cosines)
 
     def lacks(self, need: Need) -> str | None:
-        if need in _IN_THE_TOWER:
-            return self.tower_fault()
-        return "a dual encoder has no decoder and no vocabulary, only similarities to candidates"
+        return self.tower_fault() if need in _IN_THE_TOWER else NO_DECODER
 
     @cached_property
     def layers(self) -> Sequence[nn.Module]:

@@ -34,8 +34,6 @@ class DualVLM(VLM):
         settings: dict[str, Any],
         constrain: bool,
     ) -> Reply:
-        if not constrain:
-            raise UnsupportedError(f"constrain=False asks for a free reply. {NO_TEXT}")
         for name in settings:
             if name not in _IDLE_SETTINGS:
                 raise unknown("setting for a dual encoder:", name, _IDLE_SETTINGS)

@@ -90,7 +90,6 @@ def test_what_cannot_be_answered_is_refused(vlm):
         ({"question": "which " * 80}, InputError, "this model reads"),
         ({"choices": ["x ray", "x  ray"]}, InputError, "apart"),
         ({"temperature": 0.5}, OptionError, "temperature"),
-        ({"constrain": False}, UnsupportedError, "free reply"),
     ]:
         with pytest.raises(error, match=cause):
             vlm.ask(**{"image": IMAGE, "question": "Which?", "choices": CHOICES} | arguments)
