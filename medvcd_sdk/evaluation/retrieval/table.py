@@ -1,0 +1,68 @@
+"""A table of reference images and their reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medvcd_sdk.errors import InputError, OptionError
+from medvcd_sdk.evaluation.datasets.reading import COLUMNS, PUBLISHED_ROWS, read_items
+from medvcd_sdk.evaluation.datasets.tables import column_name, read_table
+from medvcd_sdk.evaluation.retrieval.identity import ID_COLUMNS, Ids, ids_in_row
+
+_ROLES = {"image": COLUMNS["image"], "report": COLUMNS["report"], **ID_COLUMNS}
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    sources: tuple[Path | bytes, ...]
+    report: str
+    ids: Ids
+    where: str
+    """Its place in the table, which messages may show."""
+
+
+def read_ids(data: str | Path, columns: Mapping[str, str]) -> tuple[dict[str, Ids], set[str]]:
+    """Each row's patient and study, by its `where`, and the names of the table's columns."""
+    given = {role: column_name(name) for role, name in columns.items()}
+    expected = [*given.values(), *(name for names in COLUMNS.values() for name in names)]
+    ids: dict[str, Ids] = {}
+    present: set[str] = set()
+    for row in read_table(data, expected):
+        ids[row.where] = ids_in_row(row, given)
+        present.update(row)
+    return ids, present
+
+
+def read_cases(
+    data: str | Path,
+    images: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+) -> list[Case]:
+    """The table's cases. Rows with the same report and ids, such as two views, are one case."""
+    data, columns = Path(data).expanduser(), dict(columns or {})
+    if unknown := columns.keys() - _ROLES.keys():
+        raise OptionError(f"{min(unknown)!r} is not a column role. Use one of {', '.join(_ROLES)}.")
+    ids, present = read_ids(data, columns)
+    if ids and (absent := set(map(column_name, columns.values())) - present):
+        raise InputError(f"{data.name} has no column {min(absent)!r}.")
+    report = next((name for name in COLUMNS["report"] if name in present), "report")
+    items = read_items(
+        data,
+        images and Path(images).expanduser(),
+        columns={"report": report} | {r: n for r, n in columns.items() if r in COLUMNS},
+        # A benchmark's own choice of rows is its test set.
+        where=dict.fromkeys(PUBLISHED_ROWS, "*") | dict(where or {}),
+    )
+    cases: dict[tuple[str, Ids], Case] = {}
+    sources: dict[tuple[str, Ids], dict[Path | bytes, None]] = {}
+    for item in items:
+        if not item.gold or not item.sources:
+            raise InputError(
+                f"{item.where}: the image or the report is blank. Fill it, or drop it."
+            )
+        # On one line, so that no report can pass for the prompt's next entry.
+        key = " ".join(item.gold.split()), ids[item.where]
+        cases.setdefault(key, Case((), *key, item.where))
+        sources.setdefault(key, {}).update(dict.fromkeys(item.sources))
+    return [replace(case, sources=tuple(sources[key])) for key, case in cases.items()]
