@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
+from medvcd_adapters.geometry import native_geometry
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter, Inputs
+from medvcd_sdk.plugin.geometry import Tile
 from medvcd_sdk.plugin.method import Need
 
 _CLASS_TOKEN_TOWERS = ("clip_vision_model", "internvl_vision")
@@ -68,6 +70,9 @@ class TowerAdapter(Adapter):
                 raise UnsupportedError(f"Nothing shows where one image of `{name}` ends.")
         return views
 
+    def geometry(self, inputs: Inputs) -> list[Tile]:
+        return native_geometry(self, inputs)
+
     def class_attention(self, inputs: Inputs) -> Tensor:
         visual = self.visual_tokens(inputs)
         drawn = torch.zeros_like(visual, dtype=torch.float32)
@@ -103,7 +108,7 @@ class TowerAdapter(Adapter):
     def _on_patches(self, pixels: Tensor) -> Tensor:
         """The class token's attention in the last layer, averaged over heads: (tiles, patches)."""
         tower = Twin(self.model.base_model.vision_tower).model
-        rows = []
+        rows: list[Tensor] = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Any:
             scale = kwargs["scaling"]

@@ -62,9 +62,9 @@ FAMILIES = [*PUBLISHED, *NATIVE]
 
 @cache
 def family(name):
-    """A model, and a prompt with one image."""
-    if name in NATIVE:
-        return tiny_model(NATIVE[name])
+    """A model and a prompt with one image, from a family's name or any model type."""
+    if name not in PUBLISHED:
+        return tiny_model(NATIVE.get(name, name))
     with tempfile.TemporaryDirectory() as folder:
         written = PUBLISHED[name](Path(folder))
         arguments = written if isinstance(written, dict) else {"source": written}

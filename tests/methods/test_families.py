@@ -7,10 +7,11 @@ from methods.families import BASELINES, FAMILIES, PAGE, TABLE, family
 from medvcd_sdk import wrap
 from medvcd_sdk.engine.tokens import map_tokens, media_of
 from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.ops.noise import add_noise
 from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.testing.method_table import refusal
-from medvcd_sdk.testing.probes import run
+from medvcd_sdk.testing.probes import run, with_other_image
 
 STEPS = 3
 
@@ -41,6 +42,12 @@ def second_pass(model, prompt, answer):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_noised_branch_equals_a_second_pass(name):
     model, prompt = family(name)
+    if name == "Idefics":
+        # Its features have a row for each image, not for each prompt.
+        prompt = prompt | {
+            "pixel_values": torch.cat([prompt["pixel_values"], -prompt["pixel_values"]], 1),
+            "image_attention_mask": prompt["image_attention_mask"].repeat(1, 1, 2),
+        }
     wrapped = wrap(model, "vcd")
     found, answer = contrast_and_answer(wrapped, prompt)
     noised = prompt | {"pixel_values": prompt["pixel_values"].clone()}
@@ -50,7 +57,8 @@ def test_a_noised_branch_equals_a_second_pass(name):
     torch.testing.assert_close(found, second_pass(model, noised, answer), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# EXAONE is given no positions, and counts them from its cache.
+@pytest.mark.parametrize("name", [*FAMILIES, "exaone4_5"])
 def test_a_branch_without_the_image_equals_a_second_pass(name):
     model, prompt = family(name)
     adapter = wrap(model, "plain").adapter
@@ -64,6 +72,23 @@ def test_a_branch_without_the_image_equals_a_second_pass(name):
     # InstructBLIP itself cannot run without an image.
     model = model.language_model if name == "InstructBLIP" else model
     torch.testing.assert_close(found, second_pass(model, text, answer), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-VL", "granite4_vision", "chameleon", "kosmos-2"])
+def test_a_blank_branch_learns_nothing_of_the_image_by_another_route(name):
+    model, prompt = family(name)
+    # No token is that far above the mean, so every one is blanked.
+    wrapped, steps = wrap(model, "avisc", deviations=100), []
+    for inputs in (prompt, with_other_image(wrapped.adapter, prompt)):
+        run(wrapped, inputs, max_new_tokens=1, on_step=lambda step, _: steps.append(step))
+    assert not torch.equal(steps[0].logits, steps[1].logits)
+    assert torch.equal(steps[0].contrast, steps[1].contrast)
+
+
+def test_a_shorter_branch_is_refused_where_it_would_get_wrong_positions():
+    model, prompt = family("kosmos-2")
+    with pytest.raises(UnsupportedError, match="counts positions itself"):
+        run(wrap(model, "m3id"), prompt)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
