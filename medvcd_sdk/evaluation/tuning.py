@@ -108,6 +108,8 @@ def _for_tuning(experiment: Experiment) -> Experiment:
     tuning = Experiment(**settings, methods=methods)
     if len(tuning.models) * len(tuning.seeds) * len(make_conditions(tuning.conditions)) > 1:
         raise OptionError("Tune one model at a time, under one seed and one condition.")
+    if tuning.retrieval:
+        raise OptionError("A settings file cannot hold retrieval. Compare values of k in a run.")
     if any(dataset.part == "test" for dataset in tuning.datasets):
         raise OptionError("Tuning on the test part would spoil it. Use --part dev.")
     return tuning

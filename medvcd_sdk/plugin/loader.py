@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from PIL.Image import Image
 from torch import nn
+from transformers.utils import cached_file
 
 from medvcd_sdk.errors import CheckpointError
 
@@ -27,23 +29,34 @@ class Checkpoint:
         """A local folder that holds those of the checkpoint's files that match `patterns`."""
         if (local := Path(self.source).expanduser()).is_dir():
             return local
-        try:
+        with self._reaching():
             return Path(
                 snapshot_download(self.source, revision=self.revision, allow_patterns=[*patterns])
             )
-        except (OSError, HFValidationError) as error:
-            raise CheckpointError(
-                f"{self.source!r} is neither a folder nor a Hub repository that can be reached "
-                f"({type(error).__name__}). Check the name; without a network, pass a folder."
-            ) from error
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file of the checkpoint, or {} if it has none of that name."""
-        path = self.folder(name) / name
+        with self._reaching():
+            path = cached_file(
+                Path(self.source).expanduser(),
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=False,
+            )
         try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+            return dict(json.loads(Path(path).read_bytes())) if path else {}
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"{path} is not a JSON object ({error}). Copy it anew.") from None
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, HFValidationError) as error:
+            raise CheckpointError(
+                f"{self.source!r} is neither a folder nor a Hub repository that can be reached. "
+                "Check the name, and any access token; without a network, pass a folder."
+            ) from error
 
     @cached_property
     def config(self) -> dict[str, Any]:

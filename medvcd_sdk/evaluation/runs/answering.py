@@ -13,6 +13,7 @@ from medvcd_sdk.evaluation.adversarial import Attack, Images, Target
 from medvcd_sdk.evaluation.datasets.prompts import write_prompt
 from medvcd_sdk.evaluation.items import Item, Record, seed_from
 from medvcd_sdk.evaluation.metrics.closed import mark
+from medvcd_sdk.evaluation.retrieval.asking import with_reports
 from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.evaluation.runs.plan import Plan, Unit
 from medvcd_sdk.images import parse_window, read_image
@@ -37,7 +38,7 @@ class Job:
         return Record(
             id=item.id,
             method=arm.label,
-            family=arm.method.name,
+            family=arm.family,
             model=self.model,
             dataset=item.dataset,
             seed=self.unit.seed,
@@ -109,8 +110,12 @@ class Job:
         experiment, seed = self.plan.experiment, self.unit.seed
         start = perf_counter()
         try:
+            questions = [self._question(vlm, images, item) for item in batch]
+            if arm.retrieve and (retriever := self.plan.retriever):
+                found = retriever.neighbours(batch[0], images, arm.retrieve)
+                questions = [replace(q, text=with_reports(q.text, found)) for q in questions]
             answers = vlm.ask_batch(
-                [self._question(vlm, images, item) for item in batch],
+                questions,
                 method=arm.seeded(seed),
                 constrain=experiment.constrain and bool(batch[0].choices),
                 batch_size=len(batch),

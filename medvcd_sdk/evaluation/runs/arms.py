@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from medvcd_sdk.errors import OptionError
+from medvcd_sdk.evaluation.retrieval.asking import retrieval_name
+from medvcd_sdk.evaluation.retrieval.references import check_k
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.evaluation.runs.config import Experiment
 from medvcd_sdk.plugin.method import Method
@@ -33,6 +35,11 @@ class Arm:
     generate: Mapping[str, Any]
     threshold: float | None = None
     tuned_on: frozenset[str] = frozenset()  # Digests of the images that chose these settings.
+    retrieve: int = 0  # How many retrieved reports join the prompt.
+
+    @property
+    def family(self) -> str:
+        return retrieval_name(self.method.name) if self.retrieve else self.method.name
 
     @property
     def options(self) -> dict[str, Any]:
@@ -54,7 +61,7 @@ class Arm:
         return _differences(self.generate, GREEDY | dict(self.method.generation_defaults))
 
     def is_control_of(self, other: "Arm") -> bool:
-        return self.method.name == "plain" and self.generate == other.generate
+        return self.family == "plain" and self.generate == other.generate
 
     def seeded(self, seed: int) -> Method:
         """The method, with its own randomness moved by the run's seed."""
@@ -71,6 +78,11 @@ def make_arms(experiment: Experiment) -> list[Arm]:
 
     for arm in _listed(experiment):
         add(arm)
+    if any(arm.retrieve for arm in arms.values()) != (experiment.retrieval is not None):
+        raise OptionError(
+            "A `retrieval` table and a method such as medvcd(retrieve=3) each need the other. "
+            "docs/retrieval.md has an example."
+        )
     shared = GREEDY | experiment.generate
     for arm in list(arms.values()) if experiment.controls else []:
         if not any(other.is_control_of(arm) for other in arms.values()):
@@ -95,6 +107,9 @@ def _is_one_file(spec: str) -> bool:
 
 def _arm(spec: Any, options: Mapping[str, Any], experiment: Experiment) -> Arm:
     tuned = read_settings(spec)
+    options = dict(options)
+    if (retrieve := options.pop("retrieve", 0)) != 0:
+        check_k(retrieve)
     own = {key: value for key, value in options.items() if key not in SEARCH}
     method = make_method(spec, **own)
     shared = GREEDY | dict(method.generation_defaults) | experiment.generate
@@ -108,8 +123,10 @@ def _arm(spec: Any, options: Mapping[str, Any], experiment: Experiment) -> Arm:
     changed |= _differences(generate, shared)
     if (threshold := tuned.get("threshold")) is not None:
         changed["threshold"] = threshold
+    if retrieve:
+        changed["retrieve"] = retrieve
     tuned_on = frozenset(tuned.get("tuned_on", ()))
-    return Arm(write_call(method.name, changed), method, generate, threshold, tuned_on)
+    return Arm(write_call(method.name, changed), method, generate, threshold, tuned_on, retrieve)
 
 
 def _differences(settings: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,6 +84,18 @@ class Dataset(_Settings):
         return {"name": Path(str(value.get("data"))).stem} | value
 
 
+class ReferenceTable(_Settings):
+    """Where a method with `retrieve=k` finds its reports. docs/retrieval.md has the fields."""
+
+    data: _UserPath
+    encoder: str | Path
+    images: _UserPath | None = None
+    columns: dict[str, str] = {}
+    where: dict[str, str] = {}
+    window: str | None = None
+    parts: dict[str, str] = {}
+
+
 class Experiment(_Settings):
     """Every model × dataset × condition × seed × method. docs/experiments.md has the fields."""
 
@@ -98,6 +110,7 @@ class Experiment(_Settings):
     constrain: bool = False
     controls: bool = True
     batch_size: PositiveInt = 8
+    retrieval: ReferenceTable | None = None
 
     def __init__(self, **settings: Any) -> None:
         try:
@@ -165,10 +178,13 @@ def read_config(path: str | Path) -> dict[str, Any]:
     for key, main in (("models", "source"), ("datasets", "data")):
         entries = _as_list(settings.get(key, []))
         settings[key] = [entry if isinstance(entry, dict) else {main: entry} for entry in entries]
-    for dataset in settings["datasets"]:
+    retrieval = [each for each in [settings.get("retrieval")] if isinstance(each, dict)]
+    for dataset in settings["datasets"] + retrieval:
         dataset |= {key: locate(dataset[key]) for key in ("data", "images") if key in dataset}
-    for model in settings["models"]:
-        model["source"] = locate(model.get("source"), if_there=True)
+    for model in settings["models"] + retrieval:
+        model |= {
+            key: locate(model[key], if_there=True) for key in ("source", "encoder") if key in model
+        }
         if isinstance(parts := model.get("parts"), dict):
             model["parts"] = {name: locate(part, if_there=True) for name, part in parts.items()}
     if isinstance(methods := settings.get("methods"), list):

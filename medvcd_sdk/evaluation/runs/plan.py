@@ -14,6 +14,7 @@ from medvcd_sdk.evaluation.adversarial import Condition, make_conditions
 from medvcd_sdk.evaluation.items import FORMAT, Item
 from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
 from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model
+from medvcd_sdk.evaluation.runs.retrieving import Retriever
 from medvcd_sdk.evaluation.runs.selection import Selection, select
 from medvcd_sdk.plugin.loader import Checkpoint
 
@@ -37,6 +38,7 @@ class Plan:
     arms: list[Arm]
     conditions: list[Condition]
     selections: list[Selection]
+    retriever: Retriever | None = None
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
@@ -51,7 +53,8 @@ class Plan:
                     f"{selection.dataset.name}. Pass --part test, with the --split-seed and "
                     "--dev-share that tuning had, or tune on other images."
                 )
-        return cls(experiment, arms, conditions, selections)
+        retriever = Retriever(experiment.retrieval, selections) if experiment.retrieval else None
+        return cls(experiment, arms, conditions, selections, retriever)
 
     def units(self) -> Iterator[Unit]:
         """The same for every worker and after any resume, so that no answer depends on those."""
@@ -84,6 +87,7 @@ class Plan:
                 "methods": {arm.label: _arm_settings(arm) for arm in self.arms},
                 "conditions": sorted(condition.label for condition in self.conditions),
                 "seeds": sorted(experiment.seeds),
+                "retrieval": self.retriever and _retrieval_settings(self.retriever),
                 **experiment.model_dump(
                     include={"prompts", "max_new_tokens", "constrain", "batch_size"}
                 ),
@@ -94,6 +98,8 @@ class Plan:
                     dataset.name: dataset.model_dump(include={"data", "images"})
                     for dataset in experiment.datasets
                 },
+                "retrieval": experiment.retrieval
+                and experiment.retrieval.model_dump(include={"data", "images", "encoder"}),
             },
             "loaded": {},
             "versions": [
@@ -121,12 +127,19 @@ def _data_settings(selection: Selection) -> dict[str, Any]:
     }
 
 
+def _retrieval_settings(retriever: Retriever) -> dict[str, Any]:
+    table = retriever.table
+    encoder = _model_settings(Model(source=str(table.encoder), name="", parts=table.parts))
+    return retriever.settings() | {"encoder": encoder}
+
+
 def _arm_settings(arm: Arm) -> dict[str, Any]:
     return {
         "method": arm.method.name,
         "options": arm.options,
         "generate": dict(arm.generate),
         "threshold": arm.threshold,
+        "retrieve": arm.retrieve or None,
     }
 
 

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.evaluation.retrieval.asking import check_reads_reports
 from medvcd_sdk.evaluation.runs.answering import Job
 from medvcd_sdk.evaluation.runs.config import Experiment, Model
 from medvcd_sdk.evaluation.runs.folder import Run, read_records, read_run
@@ -53,6 +54,8 @@ def run_plan(plan: Plan, folder: Path, on_progress: Progress | None = None) -> R
         work = [(model, jobs) for model, jobs in work if any(job.remaining(done) for job in jobs)]
         for model, _ in work:  # A mistyped last model should not wait for the others to finish.
             find_loader(Checkpoint(model.source, model.revision))
+        if work and plan.retriever:
+            plan.retriever.prepare(max(arm.retrieve for arm in plan.arms))
         for model, jobs in work:
             if on_progress:
                 on_progress(made, total)
@@ -89,6 +92,8 @@ def _load(model: Model, plan: Plan, worker: Worker) -> VLM:
         torch.cuda.set_device(device)
         settings["device_map"] = f"cuda:{device}"
     vlm = load(method="plain", **settings)
+    if plan.retriever:
+        check_reads_reports(vlm)
     # A trial refuses any method that the model cannot serve before an answer binds the folder,
     # and keeps the cost of a first call out of the recorded times.
     trial = Question(Image.linear_gradient("L"), "Is it dark?", ["yes", "no"])

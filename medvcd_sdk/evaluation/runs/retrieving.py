@@ -1,0 +1,82 @@
+"""Retrieval in a run: the references, and those of them that each item may not see."""
+
+import json
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.evaluation.items import Item
+from medvcd_sdk.evaluation.retrieval.asking import PREAMBLE
+from medvcd_sdk.evaluation.retrieval.encoders import load_encoder
+from medvcd_sdk.evaluation.retrieval.identity import Ids
+from medvcd_sdk.evaluation.retrieval.references import Neighbour, References
+from medvcd_sdk.evaluation.retrieval.table import Case, read_cases, read_ids
+from medvcd_sdk.evaluation.runs.config import ReferenceTable
+from medvcd_sdk.evaluation.runs.selection import Selection
+from medvcd_sdk.images import parse_window
+
+Shown = tuple[str, tuple[Path | bytes, ...]]  # A dataset's name, and an item's sources.
+
+
+class Retriever:
+    def __init__(self, table: ReferenceTable, selections: Sequence[Selection]) -> None:
+        """Reads the tables alone, so that a finished run encodes nothing."""
+        self.table, self._selections = table, selections
+        self._cases = read_cases(table.data, table.images, table.columns, table.where)
+        self._ids: dict[Shown, Ids] = {}
+        for selection in selections:
+            ids, _ = read_ids(selection.dataset.data, selection.dataset.columns | table.columns)
+            for item in selection.items:
+                key = item.dataset, item.sources
+                self._ids[key] = ids[item.where].union(self._ids.get(key, ()))
+        self._own: dict[Shown, set[int] | InputError] = {}
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the reports that an item gets, as digests: reports are patient data."""
+        cases = [(case.report, sorted(case.ids), _image_digests(case)) for case in self._cases]
+        contents = json.dumps([cases, [sorted(ids) for ids in self._ids.values()]])
+        return self.table.model_dump(include={"columns", "window"}) | {
+            "cases": len(cases),
+            "sha256": sha256(contents.encode()).hexdigest(),
+            "preamble": PREAMBLE,
+        }
+
+    def prepare(self, k: int) -> None:
+        """Encode the references, and find each item's own by its clean image, before any answer."""
+        encoder = load_encoder(self.table.encoder, self.table.parts)
+        window = parse_window(self.table.window) if self.table.window else None
+        self._references = References(self._cases, encoder, window)
+        for selection in self._selections:
+            for item in selection.items:
+                if (key := (item.dataset, item.sources)) not in self._own:
+                    self._own[key] = self._own_cases(item, selection.dataset.frame, k)
+
+    def _own_cases(self, item: Item, frame: int | None, k: int) -> set[int] | InputError:
+        try:
+            shown = self._references.show(
+                item.sources, self._ids[item.dataset, item.sources], frame
+            )
+        except InputError as error:
+            return error  # An unreadable image fails its own items, as it does without retrieval.
+        try:
+            return self._references.own_cases(shown, k)
+        except InputError as error:
+            raise InputError(f"{item.where}: {error}") from None
+
+    def neighbours(self, item: Item, images: Sequence[Image], k: int) -> list[Neighbour]:
+        """`images` are as the model sees them, with any noise or attack."""
+        if isinstance(own := self._own[item.dataset, item.sources], InputError):
+            raise own
+        return self._references.search(images, k, own)
+
+
+def _image_digests(case: Case) -> list[str]:
+    try:
+        files = (each if isinstance(each, bytes) else each.read_bytes() for each in case.sources)
+        return [sha256(file).hexdigest() for file in files]
+    except OSError as error:
+        raise InputError(f"{case.where}: an image cannot be opened: {error.strerror}.") from None
