@@ -35,11 +35,11 @@ def sweep(
     if update and types:
         raise OptionError("--update replaces the whole table, so it takes no model types.")
     if update:
-        with_table(update.read_text("utf-8"), "")  # A page without markers is refused now.
+        with_table(update.read_bytes(), "")  # A page without markers is refused now.
     transformers.logging.set_verbosity_error()  # Shrunken configs draw many warnings.
     chosen = track(types or MODEL_TYPES, "Checking", console=Console(stderr=True))
     results = [check_type(model_type) for model_type in chosen]
     print(table := support_table(results))
     if update:
-        update.write_text(with_table(update.read_text("utf-8"), table), "utf-8")
+        update.write_bytes(with_table(update.read_bytes(), table))
     raise typer.Exit(any(result.outcome is Outcome.FAILS for result in results))

@@ -29,6 +29,7 @@ def can_rewind(cache: Any) -> bool:
     """Whether the cache still holds every token, and nothing else."""
     return not hasattr(cache, "self_attention_cache") and all(
         isinstance(layer, DynamicLayer)
+        and not isinstance(layer, DynamicCompressedLayer)
         and not hasattr(layer, "recurrent_states")
         and layer.is_initialized
         and layer.keys.shape[-2] == layer.get_seq_length() == length_of(cache)

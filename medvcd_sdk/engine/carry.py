@@ -1,5 +1,6 @@
 """What a returned cache carries, so that a later call on it equals a fresh run."""
 
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,7 +76,9 @@ def resume(adapter: Adapter, method: Method, inputs: dict[str, Any]) -> Carry | 
     media = media_of(adapter, inputs)
     cross = adapter.image_in_cross_attention
     new_images = not cross and bool(adapter.visual_tokens(inputs)[:, known:].any())
-    if carry and not cross and can_rewind(cache) and (new_images or not media):
+    # InstructBLIP's `generate` embeds the whole prompt itself, and so needs the image each time.
+    rereads = cross or "pixel_values" in inspect.signature(adapter.model.generate).parameters
+    if carry and not rereads and can_rewind(cache) and (new_images or not media):
         rows = torch.arange(len(ids))
         resumed = carry.take(rows * len(carry.ids) // len(ids))
         if length_of(cache) >= known and resumed.serves(method, ids, real):

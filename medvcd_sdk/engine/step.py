@@ -85,8 +85,11 @@ class Stepper:
         self._early: list[Tensor] = []
         self._stopped: Tensor
         self._now: Pass
-        # `generate` leaves the positions of an encoder-decoder to the model.
-        self._takes_positions = "decoder_position_ids" in inspect.signature(self.forward).parameters
+        # Where `generate` leaves positions to the model, rotary ones must be spelt out for the row.
+        text = generator.config.get_text_config(decoder=True)
+        self._takes_positions = bool(getattr(text, "rope_parameters", None)) and (
+            f"{self.prefix}position_ids" in inspect.signature(self.forward).parameters
+        )
         self._positioned = False
         # Gemma 4 spares its last layers the prompt, unless the logits to keep are named by index.
         self._skips_prompt = bool(tap and tap.keeps_history) and (
@@ -188,7 +191,7 @@ class Stepper:
         wide = torch.promote_types(output.logits.dtype, torch.float32)
         early = None
         if self._early:
-            head = self.generator.get_output_embeddings()
+            head = self.adapter.head
             early = head(torch.stack([h.to(self._early[-1].device) for h in self._early], 1))
             early = early.to(output.logits.device, wide)
         contrast = output.logits[:, -1].to(wide) if self.row else None

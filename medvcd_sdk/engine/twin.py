@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 _CONTAINERS = (dict, OrderedDict, set)
+# Generating never changes these, and each copy brings the next full garbage collection nearer.
+_IDLE = {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name}
 
 
 class Twin:
@@ -32,9 +34,16 @@ class Twin:
         if id(module) not in self._pairs:
             twin = object.__new__(type(module))
             self._pairs[id(module)] = module, twin
-            state = {k: v.copy() if type(v) in _CONTAINERS else v for k, v in vars(module).items()}
+            state = {
+                name: value.copy() if type(value) in _CONTAINERS and name not in _IDLE else value
+                for name, value in vars(module).items()
+            }
             state.pop("_compiled_call_impl", None)
             state["_modules"] = {name: self._copy(m) for name, m in module._modules.items()}
+            # Length-dependent rotary scaling overwrites its frequencies in place.
+            for name, buffer in module._buffers.items():
+                if name.endswith("inv_freq") and buffer is not None:
+                    state["_buffers"][name] = buffer.clone()
             vars(twin).update(state)
         return self._pairs[id(module)][1]
 

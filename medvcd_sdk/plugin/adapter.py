@@ -1,22 +1,27 @@
 """The contract for telling the engine where a model keeps its image and its attention."""
 
-import ast
-import inspect
 import re
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, DynamicCache, cache_utils
+from transformers import AttentionInterface
 
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.plugin.geometry import Tile
+from medvcd_sdk.plugin.inspection import (
+    compresses_keys,
+    has_residual_streams,
+    ignored_arguments,
+    private_state,
+    takes_cache,
+    uses_attention_interface,
+)
 from medvcd_sdk.plugin.method import Need
 
 Inputs = Mapping[str, Any]
@@ -25,11 +30,6 @@ Attend = Callable[..., tuple[Tensor, None]]
 
 _TAP = "medvcd_tap"
 _CROSS = re.compile(r"cross_?at|encoder_(decoder_)?at|encdec", re.IGNORECASE)
-_STREAMS = ("altup_num_inputs", "hc_count", "hc_mult")
-# Of the arguments that modules give their attention function, the engine applies the first line.
-# The rest repeat what the mask says, or matter only in training.
-_UNDERSTOOD = {"attention_mask", "scaling", "softcap", "position_bias"}
-_UNDERSTOOD |= {"sliding_window", "is_causal", "indices", "position_ids", "dropout"}
 
 
 def _tapped(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,31 +48,6 @@ def _seeing_ahead(
     if attention_mask is None and query.shape[2] > 2 and not kwargs.get("is_causal"):
         attention_mask = key.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool)
     return attend(query, key, value, attention_mask, **kwargs)
-
-
-@cache
-def _uses_attention_interface(kind: type[nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
-
-
-@cache
-def _attention_arguments(kind: type[nn.Module]) -> set[str]:
-    """The names under which a module passes things to its attention function."""
-    if not _uses_attention_interface(kind):
-        return set()
-    return {
-        keyword.arg
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind.forward))))
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "attention_interface"
-        for keyword in node.keywords
-        if keyword.arg
-    }
-
-
-@cache
-def _takes_cache(kind: type[nn.Module]) -> bool:
-    return not {"cache", "cache_params"}.isdisjoint(inspect.signature(kind.forward).parameters)
 
 
 @dataclass(frozen=True)
@@ -137,39 +112,28 @@ class Adapter(ABC):
             return "its image enters through cross-attention"
         if need is Need.REWIND and self.mixers:
             return "its recurrent layers cannot be rewound"
-        if need is Need.EARLY_LOGITS and any(
-            getattr(self.model.config.get_text_config(decoder=True), name, 1) > 1
-            for name in _STREAMS
-        ):
+        config = self.model.config
+        if need is Need.EARLY_LOGITS and has_residual_streams(config):
             return "its layers pass on several residual streams, which the head cannot read"
-        if need is Need.CONTRAST_ROW and any(
-            isinstance(part, nn.Conv1d) for site in self.sites for part in site.module.modules()
-        ):
-            return "its attention convolves over the tokens, which a second row cannot share"
-        if need in (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW) and (why := self._untappable):
-            return why
-        return self._unsteppable
-
-    @cached_property
-    def _untappable(self) -> str | None:
-        if not self.sites:
-            return "its decoder does not use transformers' attention interface"
-        passed = {name for site in self.sites for name in _attention_arguments(type(site.module))}
-        if unknown := sorted(passed - _UNDERSTOOD):
-            return f"its attention depends on `{unknown[0]}`, which the engine does not apply"
+        if need in (Need.BRANCH, Need.REWIND) and compresses_keys(config):
+            return "its cache holds compressed keys, which can be neither joined nor cut"
+        if need in (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW) and self._untappable:
+            return self._untappable
+        if config.is_encoder_decoder and self.sites and not self.image_in_cross_attention:
+            return "its decoder merges cross-attention into self-attention"
+        if state := private_state(self.model):
+            return f"it carries {state} from step to step, which the engine cannot follow"
         return None
 
     @cached_property
-    def _unsteppable(self) -> str | None:
-        config = self.model.config
-        if config.is_encoder_decoder and self.sites and not self.image_in_cross_attention:
-            return "its decoder merges cross-attention into self-attention"
-        for name in inspect.signature(self.model.forward).parameters:
-            if name.endswith("_state"):
-                return f"it carries `{name}` from step to step, which extra rows would disturb"
-        for layer in DynamicCache(config=config).layers:
-            if type(layer).__module__ != cache_utils.__name__:
-                return f"it keeps its keys in a {type(layer).__name__}, an order of its own"
+    def _untappable(self) -> str | None:
+        modules = [site.module for site in self.sites]
+        if not modules:
+            return "its decoder does not use transformers' attention interface"
+        if ignored := ignored_arguments(modules):
+            return f"its attention depends on `{ignored[0]}`, which the engine does not apply"
+        if any(isinstance(part, nn.Conv1d) for module in modules for part in module.modules()):
+            return "its attention convolves over the tokens, which a second row cannot share"
         return None
 
     @cached_property
@@ -181,16 +145,23 @@ class Adapter(ABC):
         return decoder
 
     @cached_property
+    def head(self) -> Any:
+        """What turns the decoder's states into logits."""
+        owners = (m for m in self.model.modules() if hasattr(m, "get_output_embeddings"))
+        return next(head for m in owners if (head := m.get_output_embeddings()) is not None)
+
+    @cached_property
     def layers(self) -> Sequence[nn.Module]:
         """The decoder's layers in order. Each takes and returns hidden states first."""
         stacks = [m for m in self.decoder.modules() if isinstance(m, nn.ModuleList)]
-        cached = [s for s in stacks if any(_takes_cache(type(layer)) for layer in s)]
+        cached = [s for s in stacks if any(takes_cache(layer) for layer in s)]
         if not cached:
             raise UnsupportedError(
                 f"{type(self.model).__name__} has no decoder layers that take a `cache`. "
                 "Give its adapter a `layers` property."
             )
-        return list(max(cached, key=len))
+        longest = max(cached, key=len)
+        return list(longest)
 
     @cached_property
     def sites(self) -> Sequence[Site]:
@@ -203,12 +174,10 @@ class Adapter(ABC):
                 getattr(module, "is_cross_attention", False) or bool(_CROSS.search(path)),
             )
             for path, module in self.decoder.named_modules()
-            if _uses_attention_interface(type(module))
+            if uses_attention_interface(module)
         ]
         # Some decoders hold their vision tower, whose attention keeps no cache.
-        return [
-            s for s in found if s.cross or id(s.module) in depth or _takes_cache(type(s.module))
-        ]
+        return [s for s in found if s.cross or id(s.module) in depth or takes_cache(s.module)]
 
     @cached_property
     def mixers(self) -> Sequence[nn.Module]:
@@ -218,7 +187,7 @@ class Adapter(ABC):
         def within(module: nn.Module) -> list[nn.Module]:
             if id(module) in attention:
                 return []
-            if _takes_cache(type(module)) and attention.isdisjoint(map(id, module.modules())):
+            if takes_cache(module) and attention.isdisjoint(map(id, module.modules())):
                 return [module]
             return [mixer for child in module.children() for mixer in within(child)]
 

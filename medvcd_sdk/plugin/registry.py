@@ -46,7 +46,7 @@ class Registry:
         for entry in sorted(entries, key=lambda e: (_owner(e) != _OWN, _owner(e), e.name)):
             try:
                 self._add(_owner(entry), entry.load())
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._report(f"Plugin {_owner(entry)!r} is broken and was skipped: {error!r}.")
 
     def _add(self, owner: str, plugin: object) -> None:
@@ -64,6 +64,8 @@ class Registry:
             for cls in classes:
                 if not (isinstance(cls, type) and issubclass(cls, base) and hasattr(cls, "name")):
                     raise TypeError(f"{cls!r} is not a subclass of {base.__name__} with a name")
+                if missing := sorted(getattr(cls, "__abstractmethods__", ())):
+                    raise TypeError(f"{cls.__name__} does not define {', '.join(missing)}")
                 found.append((getattr(self, kind), cls))
         for table, cls in found:
             if table.setdefault(cls.name, cls) is cls:

@@ -133,7 +133,7 @@ def _check_located(wrapped: Wrapped, prompt: Inputs) -> None:
         twin = Twin(adapter.model).model
         states: list[Tensor] = []
         type(adapter)(twin).layers[0].register_forward_pre_hook(
-            lambda _, args, kwargs, states=states: states.append(  # type: ignore[misc]
+            lambda _, args, kwargs, states=states: states.append(
                 args[0] if args else kwargs["hidden_states"]
             ),
             with_kwargs=True,

@@ -43,6 +43,7 @@ def check_type(model_type: str) -> Result:
         try:
             adapter = wrap(model).adapter
         except UnsupportedError as refusal:
+            # The cause stands between the model's name and the remedy.
             cause = str(refusal).split(": ", 1)[-1].split(". ")[0].removesuffix(".")
             return Result(model_type, Outcome.REFUSED, cause)
         inputs = one_image_prompt(model, recipe)
@@ -75,10 +76,10 @@ def support_table(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def with_table(page: str, table: str) -> str:
+def with_table(page: bytes, table: str) -> bytes:
     """`page` with `table` in place of what stands between its two markers."""
-    block = f"{_START}\n{table}\n{_END}"
-    edited, found = re.subn(f"{_START}.*?{_END}", lambda _: block, page, flags=re.DOTALL)
+    block = f"{_START}\n{table}\n{_END}".encode()
+    edited, found = re.subn(f"(?s){_START}.*?{_END}".encode(), lambda _: block, page)
     if found != 1:
         raise OptionError(f"The page needs one `{_START}` and one `{_END}` around the table.")
     return edited

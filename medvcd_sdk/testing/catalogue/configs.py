@@ -37,7 +37,8 @@ _CEILINGS = {
     r"codebook_size|num_embeddings": 32,
     r".*_depth|num_global_layers|conf_num_hidden_layers|num_kv_shared_layers": 2,
     r"max_position_embeddings": 1024,
-    r".*(hidden|intermediate|input|conv_output)_size.*|.*_(dims?|channels|rank|lowrank)|d_model|d_ff": WIDTH,
+    r".*(hidden|intermediate|input|conv_output)_size.*": WIDTH,
+    r".*_(dims?|channels|rank|lowrank)|d_model|d_ff": WIDTH,
 }
 
 

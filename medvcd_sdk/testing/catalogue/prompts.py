@@ -16,7 +16,7 @@ from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.testing.catalogue.configs import FIRST_WORD, IMAGE_SIDE, PATCH_SIDE, WIDTH
 from medvcd_sdk.testing.catalogue.recipes import Recipe
 
-_BEFORE, _AFTER = [1, FIRST_WORD], list(range(FIRST_WORD + 1, FIRST_WORD + 9))
+_BEFORE, _AFTER = [FIRST_WORD, FIRST_WORD + 1], list(range(FIRST_WORD + 2, FIRST_WORD + 10))
 _FEATURES = re.compile(r"(?:features:?|Got) \(?(\d+)")
 _SIZES = ("size", "crop_size", "max_image_size", "high_res_size", "tile_size", "patch_size")
 
@@ -32,10 +32,10 @@ def one_image_prompt(
 
     def prompt(placeholders: int) -> dict[str, Any]:
         if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
-            return media
+            return dict(media)
         marker = getattr(model.config, recipe.marker, None) or FIRST_WORD - 1
         ids = torch.tensor([_BEFORE + [marker] * placeholders + _AFTER])
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **media}
+        inputs = {**media, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
         for name in accepted.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = (ids == marker).long()
         return inputs | recipe.inputs(inputs, ids == marker)

@@ -82,6 +82,7 @@ _MOLMO = Recipe(
 )
 _MUSE = Recipe({"out_hidden_size": 4 * WIDTH})
 _QWEN = Recipe(images_like="qwen2_vl")
+_OMNI = replace(_QWEN, config={"vision_start_token_id": 60}, inputs=_between(60, 61))
 _UNSPLIT = Recipe(processor={"do_image_splitting": False})
 
 _SPECIAL = {
@@ -241,15 +242,7 @@ _SPECIAL = {
         },
     ),
     "molmo2": _MOLMO,
-    "molmo3": replace(
-        _MOLMO,
-        config=_MOLMO.config | {"point_query_dims": [16, 16, 32]},
-        inputs=lambda inputs, image: {
-            "image_position_ids": inputs["input_ids"].new_zeros(
-                *inputs["pixel_values"].shape[:2], 3
-            )
-        },
-    ),
+    "molmo3": replace(_MOLMO, config=_MOLMO.config | {"point_query_dims": [16, 16, 32]}),
     "muse_glimmer": _MUSE,
     "muse_spark": _MUSE,
     "nemotron_h_omni": Recipe(processor={"min_num_patches": 64}),
@@ -275,12 +268,8 @@ _SPECIAL = {
     "pix2struct": Recipe(
         _PATCH_WIDTH | {"text_config.d_kv": 4, "text_config.num_heads": 16}, _PATCH
     ),
-    "qwen2_5_omni_thinker": replace(
-        _QWEN, config={"vision_start_token_id": 60}, inputs=_between(60, 61)
-    ),
-    "qwen3_omni_moe_thinker": replace(
-        _QWEN, config={"vision_start_token_id": 60}, inputs=_between(60, 61)
-    ),
+    "qwen2_5_omni_thinker": _OMNI,
+    "qwen3_omni_moe_thinker": _OMNI,
     "qwen3_vl_moe": _QWEN,
     "qwen4_exp": Recipe(
         {
