@@ -9,4 +9,4 @@ def demo_image() -> Path:
     """An axial MR slice of the abdomen, which pydicom ships."""
     from pydicom.examples import get_path
 
-    return get_path("overlay")
+    return Path(get_path("overlay"))

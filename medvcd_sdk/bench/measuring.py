@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch._C._autograd import _enable_record_function
 
 from medvcd_sdk.errors import MedVCDError
 
@@ -66,11 +67,11 @@ def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler chatters on stderr.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         # Millions of operator events would dwarf the allocations.
-        torch.autograd._enable_record_function(False)
+        _enable_record_function(False)
         try:
             run()
         finally:
-            torch.autograd._enable_record_function(True)
+            _enable_record_function(True)
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

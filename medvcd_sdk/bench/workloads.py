@@ -81,8 +81,10 @@ def answering_arms(
 ) -> list[Arm]:
     """From image files to text, with nothing cached: a loop over `generate`, then `ask_batch`."""
 
+    replier = vlm.replier("plain")
+
     def loop(questions: Sequence[Question]) -> Outcome:
-        replier, tokens = vlm.replier("plain"), 0
+        tokens = 0
         for question in questions:
             inputs = replier.encode(vlm.text.conversations([question]), search["max_new_tokens"])
             start = 1 if vlm.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
@@ -19,8 +20,9 @@ from medvcd_sdk.engine.carry import Carry, resume
 from medvcd_sdk.engine.compiled import CompiledSteps
 from medvcd_sdk.engine.compiler import Compiler
 from medvcd_sdk.engine.cutoff import Cutoff
-from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products
+from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products, without_view_tracking
 from medvcd_sdk.engine.request import TAPPED, check_call, check_model
+from medvcd_sdk.engine.static import appending_in_place
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.tap import Pass, Tap
 from medvcd_sdk.engine.tokens import keep_tokens, media_of, prompt_ids, real_tokens
@@ -73,6 +75,8 @@ class Call:
         self.unexpanded: tuple[Tensor, Kwargs] | None = None
         self.cache: Any = None
         self.prefilling = True
+        self.step: Step
+        """The prompt's."""
 
     def __enter__(self) -> "Call":
         return self
@@ -239,7 +243,7 @@ class Call:
             def spread(tensor: Tensor) -> Tensor:
                 if not tensor.ndim or len(tensor) % len(ids):
                     return tensor
-                return tensor.unflatten(0, (len(ids), -1))[rows].flatten(0, 1)
+                return torch.unflatten(tensor, 0, (len(ids), -1))[rows].flatten(0, 1)
 
             self._reorder(self.cache, rows)
             output = tree_map_only(Tensor, spread, output)
@@ -287,7 +291,7 @@ class Call:
             length = caches.length_of(call.cache)
             self.branch = BranchRows(call.next_inputs, length, self.stepper.prefix)
             caches.append_rows(self.cache, call.cache)
-            logits = call.step.logits
+            logits: Tensor = call.step.logits
         if self.tap:
             self.tap.take(torch.arange(self.rows).repeat(2))
             steered = torch.arange(2 * self.rows, device=logits.device) < self.rows
@@ -324,10 +328,16 @@ class Call:
             now.length += self.tap.queries - 1
             if now.length > self.tap.capacity:
                 self.tap.resize(now.length + _GROWTH)
-        with caches.forgetting_contrast_row(self.cache, self.tap):
+        with ExitStack() as stack:
+            stack.enter_context(caches.forgetting_contrast_row(self.cache, self.tap))
+            if not self.untouched:
+                stack.enter_context(without_view_tracking())
             if self.prefilling:
                 output, self.step = self.stepper.run(inputs, now, torch.tensor(0, device=device))
                 return output
+            if not self.untouched:
+                layers = caches.self_attention_cache(self.cache).layers
+                stack.enter_context(appending_in_place(layers, own=index > 1))
             return self._publish(*self._decode(inputs, now, torch.tensor(index, device=device)))
 
     def _decode(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Step, Tensor]:

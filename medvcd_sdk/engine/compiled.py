@@ -93,11 +93,8 @@ class CompiledSteps:
             results = self._run_compiled()
         order = torch.tensor(self.rows[: len(results[0])], device=self.device)
         scored, logits, *contrast = (result[order] for result in results)
-        return (
-            copy(self.output),
-            Step(self.index.clone(), logits, *contrast or [None], None),
-            scored,
-        )
+        step = Step(self.index.clone(), logits, contrast[0] if contrast else None, None)
+        return copy(self.output), step, scored
 
     def _grow(self) -> None:
         capacity = self.length + _GROWTH.get(self.device.type, _ACCELERATOR_GROWTH)
@@ -186,7 +183,9 @@ class CompiledSteps:
         return results
 
     def _traced(self, places: Sequence[Place], tensors: Sequence[Tensor]) -> list[Tensor]:
-        swaps = [((vars(m), "forward"), partial(compilable_product, m)) for m in self.linears]
+        swaps: list[tuple[Place, Any]] = [
+            ((vars(m), "forward"), partial(compilable_product, m)) for m in self.linears
+        ]
         swaps += [((vars(m), "rope_type"), "default") for m in self.rotaries]
         everywhere = [*places, *(place for place, _ in swaps)]
         with _holding(everywhere, [*tensors, *(value for _, value in swaps)]), ExitStack() as hooks:

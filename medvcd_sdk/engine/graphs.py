@@ -31,7 +31,7 @@ def trace(
     """The tensors traced hold no data, so a step that reads a value on the host fails here."""
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
     sizes = {n: t.shape[d] for t, dims in zip(tensors, free, strict=True) for d, n in dims.items()}
-    symbols = {
+    symbols: dict[str, Any] = {
         name: mode.from_tensor(torch.empty(size), static_shapes=False).shape[0]
         for name, size in sizes.items()
     }

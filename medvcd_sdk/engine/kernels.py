@@ -1,20 +1,21 @@
 """Matrix products for the few rows of a decoding step.
 
-On some processors `F.linear` reads the weights at half the speed for 2 to 64 rows that it does for
+On some processors `F.linear` reads the weights at half the speed for a few rows that it does for
 one, and `W @ x.T` does not. Which is quicker is measured once a process, on the model's weights.
 """
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-_MOST_ROWS = 64
+# For up to so many rows, the choice is measured at so many.
+_ROW_CLASSES = {8: 4, 32: 16, 128: 64}
 # A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
 # long as the running sums fit in its registers.
 _MOST_STREAMS = 4
@@ -23,6 +24,9 @@ _SMALLEST_WEIGHT = 2**16
 # More than a processor's cache holds, as in a real step.
 _SAMPLE_BYTES = 48 * 2**20
 _weights_first_wins: dict[tuple[int, int], bool] = {}
+
+# What makes `torch.inference_mode` quick, without its tensors, which a caller could not reuse.
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def plain_linears(model: nn.Module) -> list[nn.Linear]:
@@ -62,15 +66,18 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
     sample = [m.weight for m, size in zip(linears, sizes, strict=True) if size <= _SAMPLE_BYTES]
     sample = sample or [layer.weight for layer in linears[:1]]
 
+    @cache
+    def product_for(rows: int) -> Callable[..., Tensor]:
+        measured = next((at for most, at in _ROW_CLASSES.items() if 1 < rows <= most), None)
+        if measured is None:
+            return linear
+        kind = (measured, sample[0].shape[1])
+        if kind not in _weights_first_wins:
+            _weights_first_wins.setdefault(kind, _measure(measured, sample))
+        return weights_first if _weights_first_wins[kind] else linear
+
     def forward(layer: nn.Linear, x: Tensor) -> Tensor:
-        rows = x.numel() // x.shape[-1]
-        if 1 < rows <= _MOST_ROWS:
-            kind = (rows > 8, sample[0].shape[1])
-            if kind not in _weights_first_wins:
-                _weights_first_wins[kind] = _measure(16 if rows > 8 else 4, sample)
-            if _weights_first_wins[kind]:
-                return weights_first(x, layer.weight, layer.bias)
-        return linear(x, layer.weight, layer.bias)
+        return product_for(x.numel() // x.shape[-1])(x, layer.weight, layer.bias)
 
     for layer in linears:
         vars(layer)["forward"] = partial(forward, layer)

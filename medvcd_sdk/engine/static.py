@@ -1,11 +1,51 @@
-"""A key/value cache whose tensors keep their place and shape from step to step."""
+"""Key/value cache layers that are written in place, not copied at every step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+
+_SPARE = 64
+
+
+def _append(held: Tensor, new: Tensor, *, own: bool) -> Tensor:
+    batch, heads, length, width = held.shape
+    shape = batch, heads, length + new.shape[2], width
+    room = held.untyped_storage().nbytes() // (held.element_size() * batch * heads * width)
+    if own and room >= shape[2]:
+        grown = held.as_strided(shape, (heads * room * width, room * width, width, 1))
+    else:
+        grown = held.new_empty(batch, heads, shape[2] + _SPARE, width)[:, :, : shape[2]]
+        grown[:, :, :length] = held
+    grown[:, :, length:] = new
+    return grown
+
+
+@contextmanager
+def appending_in_place(layers: list[Any], *, own: bool) -> Iterator[None]:
+    """For one step, let full-attention layers grow into spare room.
+
+    Tensors that are not the call's `own` may be shared with another cache, and are copied first.
+    """
+
+    def update(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
+        layer.keys = _append(layer.keys, keys, own=own)
+        layer.values = _append(layer.values, values, own=own)
+        return layer.keys, layer.values
+
+    plain = [layer for layer in layers if type(layer) is DynamicLayer and layer.is_initialized]
+    for layer in plain:
+        layer.update = partial(update, layer)
+    try:
+        yield
+    finally:
+        for layer in plain:
+            del layer.update
 
 
 class FixedLayer(CacheLayerMixin):

@@ -329,7 +329,9 @@ class Tap:
                 steered = steered.where(active, own_weights)
                 extra = None if extra is None else extra.where(active, 0)
             weights = torch.stack([steered, *weights.unbind(3)[1:]], 3)
-        output = (weights.flatten(2, 3).to(value.dtype) @ value).unflatten(2, (-1, self.queries))
+        output: Tensor = (weights.flatten(2, 3).to(value.dtype) @ value).unflatten(
+            2, (-1, self.queries)
+        )
         if extra is not None:
             output[:, :, :, 0].add_(extra)
         return output

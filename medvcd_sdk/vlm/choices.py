@@ -31,7 +31,9 @@ def spellings(text: Text, choices: Sequence[str]) -> dict[str, set[Tokens]]:
         word = text.defuse(choice).strip()
         cases = {word, word[0].upper() + word[1:]}
         found[choice] = {text.ids(space + case) for case in cases for space in ("", " ")}
-    short = {choice: {ids for ids in ways if len(ids) == 1} for choice, ways in found.items()}
+    short: dict[str, set[Tokens]] = {
+        choice: {ids for ids in ways if len(ids) == 1} for choice, ways in found.items()
+    }
     # One step then settles the question, as it does for yes and no.
     found = short if all(short.values()) else found
     if len(set().union(*found.values())) < sum(map(len, found.values())):

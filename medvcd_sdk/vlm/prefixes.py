@@ -16,6 +16,9 @@ from medvcd_sdk.plugin.method import Need
 
 Inputs = dict[str, Any]
 
+# Reading a prefix apart costs a lone question one more pass, which only a long prefix repays.
+_WORTH_A_PASS = 256
+
 
 def _size(cache: Any) -> int:
     carry = cache.medvcd_carry
@@ -53,6 +56,9 @@ class Prefixes(Store):
         if not len(visual) or "token_type_ids" in rows[0]:
             return None
         end = int(visual[-1]) + 1
+        # The choice rests on the call alone, so that what is cached never changes the rounding.
+        if len(rows) == 1 and end < _WORTH_A_PASS:
+            return None
 
         def key(row: Inputs) -> bytes:
             return content_key(row["input_ids"][:, :end], media_of(adapter, row))

@@ -176,7 +176,7 @@ class Replier:
     def _score(self, turns: Conversation, ways: Spellings, first: Tensor) -> dict[Tokens, float]:
         """The log-probability of every spelling. Those of several tokens are decoded by force."""
         paths = sorted(set().union(*ways.values()), key=lambda ids: (len(ids), ids))
-        found = {ids: float(first[ids[0]]) for ids in paths if len(ids) == 1}
+        found: dict[Tokens, float] = {ids: float(first[ids[0]]) for ids in paths if len(ids) == 1}
         longer = paths[len(found) :]
         for start in range(0, len(longer), _FORCED_ROWS):
             batch = longer[start : start + _FORCED_ROWS]

@@ -31,6 +31,17 @@ def directly(vlm, images, text, method="medvcd", **settings):
     return output.sequences[0, inputs["input_ids"].shape[1] :].tolist(), output
 
 
+def test_a_long_prefix_serves_single_questions_too(smolvlm_folder):
+    vlm, lengths = load(smolvlm_folder), []
+    norm = vlm.model.model.text_model.norm
+    norm.register_forward_hook(lambda m, a, out: lengths.append(out.shape[1]))
+    images = [tiny.picture(seed) for seed in range(16)]
+    first, again = (vlm.ask(images, "Why?", **SHORT) for _ in range(2))
+    assert sum(length > 256 for length in lengths) == 1
+    assert first == again
+    assert first.token_ids == directly(vlm, images, "Why?")[0]
+
+
 @pytest.mark.parametrize("method", ["plain", "medvcd", "medvcd-paper"])
 def test_ask_and_its_batches_equal_generate(vlm, method):
     one, two, three = (tiny.picture(seed) for seed in range(3))

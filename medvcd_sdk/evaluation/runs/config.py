@@ -69,13 +69,13 @@ class Dataset(_Settings):
     where: dict[str, str] = {}
     skip_missing: bool = False
     part: Literal["all", "dev", "test"] = "all"
-    dev_share: float = Field(0.3, gt=0, lt=1)
+    dev_share: float = Field(default=0.3, gt=0, lt=1)
     split_seed: int = 0
     subset: PositiveInt | None = None
     limit: PositiveInt | None = None
     max_images: PositiveInt | None = None
     window: str | None = None
-    frame: int | None = Field(None, ge=0)
+    frame: int | None = Field(default=None, ge=0)
 
     @model_validator(mode="before")
     @classmethod
