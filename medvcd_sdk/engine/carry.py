@@ -87,7 +87,9 @@ def resume(adapter: Adapter, method: Method, inputs: dict[str, Any]) -> Carry | 
             for (path, name), value in resumed.residue.items():
                 setattr(adapter.model.get_submodule(path), name, value)
             return resumed
-    if not media and carry and not new_images and len(carry.ids) == len(ids):
+    # After a turn that added images the carry holds none, and the placeholders would read as words.
+    lost = carry and not carry.media and not cross and adapter.visual_tokens(inputs).any()
+    if not media and carry and not (new_images or lost) and len(carry.ids) == len(ids):
         inputs.update(carry.media)
     elif not media or new_images:
         raise InputError(

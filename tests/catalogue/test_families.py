@@ -7,7 +7,7 @@ import torch
 
 from medvcd_sdk import wrap
 from medvcd_sdk.engine.tokens import map_tokens, media_of
-from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.testing import check_adapter
 from medvcd_sdk.testing.catalogue import build, tiny_model
 from medvcd_sdk.testing.probes import close, run
@@ -81,6 +81,19 @@ def test_a_second_turn_equals_a_fresh_run(family):
     reply = torch.cat([first.sequences[:, -4:], torch.tensor([[80, 81, 82]])], 1)
     longer = continued(wrapped, inputs, reply)
     assert same(run(wrapped, text_of(wrapped, longer), cache=first.cache), run(wrapped, longer))
+
+
+def test_a_turn_that_must_reread_images_it_no_longer_has_is_refused():
+    model, inputs = shared("llava")
+    wrapped, words = wrap(model), {"suppress_tokens": list(range(64))}
+    first = run(wrapped, inputs, **words)
+    both = torch.cat([first.sequences, inputs["input_ids"]], 1)
+    turn = {"input_ids": both, "pixel_values": inputs["pixel_values"]}
+    second = run(wrapped, turn, cache=first.cache, **words)
+    edited = second.sequences.clone()
+    edited[0, 0] += 1
+    with pytest.raises(InputError, match="all its images"):
+        run(wrapped, {"input_ids": edited}, cache=second.cache)
 
 
 @pytest.mark.parametrize("beams", [1, 2])
