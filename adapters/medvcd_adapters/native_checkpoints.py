@@ -90,6 +90,9 @@ class NativeLoader(Loader):
             raise CheckpointError(
                 f"{checkpoint.source} is incomplete. Download all its files anew. {error}"
             ) from error
+        if model.config.is_encoder_decoder:
+            # An encoder counts positions from the first column.
+            prompter.tokenizer.padding_side = "right"
         if model.generation_config.pad_token_id is None:
             model.generation_config.pad_token_id = prompter.tokenizer.pad_token_id
         return model, prompter

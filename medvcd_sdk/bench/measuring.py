@@ -53,17 +53,18 @@ class Result:
 
 
 def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
     """Counted at torch's allocator: a process's resident size hides what an earlier arm freed."""
-    if next(model.parameters()).is_cuda:
-        torch.cuda.reset_peak_memory_stats()
+    if devices := {weight.device for weight in model.parameters() if weight.is_cuda}:
+        for device in devices:
+            torch.cuda.reset_peak_memory_stats(device)
         run()
-        return torch.cuda.max_memory_allocated()
+        return sum(map(torch.cuda.max_memory_allocated, devices))
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler chatters on stderr.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         # Millions of operator events would dwarf the allocations.

@@ -70,7 +70,11 @@ def decoding_arms(
 
     ours = partial(Wrapped, wrapped.unwrapped, adapter=wrapped.adapter, encodings=encodings)
     arms = [arm(STOCK, lambda: stock)]
-    arms += [arm(method.name, partial(ours, method)) for method in methods if method.needs]
+    arms += [
+        arm(method.name, partial(ours, method))
+        for method in methods
+        if method.needs or not compiler
+    ]
     for method in methods if compiler else ():
         arms.append(arm(f"{method.name}, compiled", partial(ours, method, compiler=compiler)))
     return arms
@@ -81,14 +85,16 @@ def answering_arms(
 ) -> list[Arm]:
     """From image files to text, with nothing cached: a loop over `generate`, then `ask_batch`."""
 
-    replier = vlm.replier("plain")
+    replier, stock = vlm.replier("plain"), {"do_sample": False, **search}
+    if stops := list(vlm.prompter.stop_strings):
+        stock |= {"stop_strings": stops, "tokenizer": vlm.prompter.tokenizer}
 
     def loop(questions: Sequence[Question]) -> Outcome:
         tokens = 0
         for question in questions:
             inputs = replier.encode(vlm.text.conversations([question]), search["max_new_tokens"])
             start = 1 if vlm.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-            ids = vlm.model.generate(**inputs, do_sample=False, **search)[0, start:].tolist()
+            ids = vlm.model.generate(**inputs, **stock)[0, start:].tolist()
             vlm.text.decode(ids)
             tokens += len(ids)
         return Outcome(tokens)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from medvcd_sdk.cli import ask, bench, explain, report, run, score, tune
+from medvcd_sdk.cli import ask, bench, explain, report, run, score, sweep, tune
 from medvcd_sdk.errors import MedVCDError
 
 # Typer's own tracebacks show local variables, which may hold patient data.
@@ -23,6 +23,7 @@ for command in (
     report.report,
     tune.tune,
     bench.bench,
+    sweep.sweep,
 ):
     app.command()(command)
 app.command("list")(ask.list_plugins)

@@ -16,7 +16,7 @@ _DEMO_QUESTION = "What kind of medical scan is this, and what part of the body d
 def ask(
     context: typer.Context,
     image: options.Image,
-    question: str,
+    question: options.Words,
     model: options.Model,
     method: options.MethodName = "medvcd",
     as_json: options.AsJson = False,
@@ -39,12 +39,13 @@ def ask(
 ) -> None:
     """Answer a question about an image."""
     picture = options.read_picture(image, context.params)
-    name, settings = options.one_method(method)
-    search = options.generation(context.params)
+    search = {"choices": choice or None, "threshold": threshold} | options.generation(
+        context.params
+    )
     with options.status("Loading the model") as stage:
-        vlm = options.load_model(context.params, name, **settings)
+        vlm = options.load_model(context.params, options.one_method(method))
         stage("Answering")
-        answer = vlm.ask(picture, question, choices=choice or None, threshold=threshold, **search)
+        answer = vlm.ask(picture, " ".join(question), **search)
     if as_json:
         print(json.dumps({**asdict(answer), "model": model, "image": picture.info}, indent=2))
         return

@@ -11,7 +11,7 @@ from medvcd_sdk.cli import options
 def explain(
     context: typer.Context,
     image: options.Image,
-    question: str,
+    question: options.Words,
     model: options.Model,
     out: Annotated[Path, typer.Option(help="The page to write.", readable=False)] = Path(
         "explanation.html"
@@ -33,9 +33,8 @@ def explain(
 
     picture = options.read_picture(image, context.params)
     check_destination(out)
-    name, settings = options.one_method(method)
     search = options.generation(context.params)
     with options.status("Loading the model") as stage:
-        vlm = options.load_model(context.params, name, **settings)
-        explanation = explain(vlm, picture, question, on_stage=stage, **search)
+        vlm = options.load_model(context.params, options.one_method(method))
+        explanation = explain(vlm, picture, " ".join(question), on_stage=stage, **search)
     print(explanation.save(out))

@@ -11,7 +11,7 @@ import typer
 from medvcd_sdk.errors import OptionError
 
 if TYPE_CHECKING:
-    from medvcd_sdk.plugin.method import Method
+    from medvcd_sdk.plugin.registry import MethodSpec
     from medvcd_sdk.vlm.model import VLM
 
 Pairs = list[str] | None
@@ -30,6 +30,8 @@ Processor = Annotated[Pairs, option("Model", "NAME=VALUE for the processor. Repe
 Parts = Annotated[Pairs, option("Model", "NAME=FOLDER of weights it lacks, such as its base.")]
 
 Image = Annotated[Path, typer.Argument(help="A DICOM, PNG, JPEG or TIFF file.", readable=False)]
+# A list, so that forgotten quotes do not put a question's words into a usage error.
+Words = Annotated[list[str], typer.Argument(help="The question.", metavar="QUESTION")]
 Window = Annotated[str | None, option("Data", "A CT window, such as lung or 40,400.")]
 Frame = Annotated[int | None, option("Data", "The frame of multi-frame files, from 0.")]
 
@@ -60,13 +62,15 @@ def generation(given: dict[str, Any]) -> dict[str, Any]:
     return literals(given["generate"]) | ({} if most is None else {"max_new_tokens": most})
 
 
-def one_method(text: str) -> tuple[str, dict[str, Any]]:
+def one_method(text: str) -> "MethodSpec":
     from medvcd_sdk.evaluation.runs.calls import parse_calls
+    from medvcd_sdk.plugin.registry import make_method
 
-    calls = [(text, {})] if text.endswith(".json") else parse_calls(text)
-    if len(calls) > 1:
+    if text.endswith(".json"):
+        return text
+    if len(calls := parse_calls(text)) > 1:
         raise OptionError(f"--method takes one method, and {text!r} gives {len(calls)}.")
-    return calls[0]
+    return make_method(calls[0][0], **calls[0][1])
 
 
 def read_picture(path: Path, given: dict[str, Any]) -> Any:
@@ -76,7 +80,7 @@ def read_picture(path: Path, given: dict[str, Any]) -> Any:
     return read_image(path, frame=given["frame"], window=window)
 
 
-def load_model(given: dict[str, Any], method: "str | Method", **settings: Any) -> "VLM":
+def load_model(given: dict[str, Any], method: "MethodSpec") -> "VLM":
     """The model that a command's parameters name."""
     from transformers.utils.logging import disable_progress_bar
 
@@ -93,7 +97,6 @@ def load_model(given: dict[str, Any], method: "str | Method", **settings: Any) -
         revision=given.get("revision"),
         processor_kwargs=literals(given.get("processor")),
         parts=pairs(given.get("model_part")),
-        **settings,
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
-from transformers import GenerationMixin, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
+from transformers import GenerationMixin, LogitsProcessorList
 
 from medvcd_sdk.engine import caches
 from medvcd_sdk.engine.branch import BranchRows, branch_inputs
@@ -21,13 +21,20 @@ from medvcd_sdk.engine.compiled import CompiledSteps
 from medvcd_sdk.engine.compiler import Compiler
 from medvcd_sdk.engine.cutoff import Cutoff
 from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products, without_view_tracking
-from medvcd_sdk.engine.request import TAPPED, check_call, check_model
+from medvcd_sdk.engine.request import (
+    TAPPED,
+    check_call,
+    check_images,
+    check_model,
+    naming_options,
+    settle_search,
+)
 from medvcd_sdk.engine.static import appending_in_place
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.tap import Pass, Tap
 from medvcd_sdk.engine.tokens import keep_tokens, media_of, prompt_ids, real_tokens
 from medvcd_sdk.engine.twin import Twin
-from medvcd_sdk.errors import NoImageWarning, OptionError, UnsupportedError
+from medvcd_sdk.errors import NoImageWarning, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Engine, Method, Need, Prompt, Step
 
@@ -114,16 +121,7 @@ class Call:
     def _prepare(self, arguments: Kwargs) -> Kwargs:
         adapter, method, inputs = self.adapter, self.method, dict(arguments)
         check_model(adapter, method)
-        settings = {name: value for name, value in inputs.items() if name != "generation_config"}
-        config, _ = adapter.model._prepare_generation_config(
-            inputs.get("generation_config"), **settings
-        )
-        if "cache_implementation" not in inputs and not inputs.get("generation_config"):
-            # A checkpoint's liking for a static cache changes speed alone.
-            self._forget_cache_preference()
-            config.cache_implementation = None
-        if "use_cache" not in inputs and not config.use_cache:
-            inputs["use_cache"] = config.use_cache = True
+        config = settle_search(adapter, inputs)
         check_call(adapter, method, inputs, config)
         if self.setup.compiler and config.output_hidden_states:
             raise UnsupportedError("output_hidden_states needs compile=False.")
@@ -136,18 +134,13 @@ class Call:
         used = self.given_cache is not None and caches.length_of(self.given_cache)
         if used and (not self.untouched or hasattr(self.given_cache, "medvcd_carry")):
             self.carry = resume(adapter, method, inputs)
-        self.inputs = dict(inputs)
-        processors = LogitsProcessorList([*(inputs.get("logits_processor") or []), self.cutoff])
-        if method.cutoff and config.repetition_penalty not in (None, 1):
-            # It scales the contrasted scores, so it must not decide what is plausible.
-            processors.append(RepetitionPenaltyLogitsProcessor(config.repetition_penalty))
-            inputs["repetition_penalty"] = 1.0
-        self.processors = processors
+        self.inputs, self.processors = dict(inputs), inputs.get("logits_processor") or []
         if encoded := inputs.get("mm_encoder_outputs"):
             # Beam search expands these in place.
             inputs["mm_encoder_outputs"] = {kind: copy(out) for kind, out in encoded.items()}
         if method.needs or self.setup.compiler:
             self.visual = adapter.visual_tokens(inputs)
+            check_images(adapter, inputs, self.visual[:, self.carry.length if self.carry else 0 :])
             self.active = self.visual.any(1) | (not method.needs)
             if not self.active.all() and not self.prompt_only:
                 rows = (~self.active).nonzero().flatten().tolist()
@@ -155,21 +148,13 @@ class Call:
                 warnings.warn(message, NoImageWarning, stacklevel=5)
         return inputs
 
-    def _forget_cache_preference(self) -> None:
-        for module in self.twin.model.modules():
-            config = vars(module).get("generation_config")
-            if getattr(config, "cache_implementation", None):
-                module.generation_config = copy(config)
-                module.generation_config.cache_implementation = None
-
     def _take_over(self, generator: Any) -> None:
-        validate, expand = generator._validate_model_kwargs, generator._expand_inputs_for_generation
+        expand, build = generator._expand_inputs_for_generation, generator._get_logits_processor
 
-        def validate_by_name(model_kwargs: Kwargs) -> None:
-            try:
-                validate(model_kwargs)
-            except ValueError as error:
-                raise OptionError(f"{error}. A method's settings go to `wrap`.") from None
+        def with_cutoff(**given: Any) -> Any:
+            # Taken from the call, since some models' own `generate` would drop them.
+            processors = LogitsProcessorList([*self.processors, self.cutoff])
+            return self.cutoff.arrange(build(**given | {"logits_processor": processors}))
 
         def remember(expand_size: int, input_ids: Tensor, **kwargs: Any) -> Any:
             if expand_size > 1 and not self.untouched:
@@ -183,12 +168,9 @@ class Call:
         # transformers would withhold the tokenizer and the streamer from a method's own loop.
         extract = generator._extract_generation_mode_kwargs
         generator._extract_generation_mode_kwargs = lambda _, *args: extract(None, *args)
-        # Given here, since some models' own `generate` would drop them.
-        build = generator._get_logits_processor
-        generator._get_logits_processor = lambda **given: build(
-            **given | {"logits_processor": self.processors}
-        )
-        generator._validate_model_kwargs = validate_by_name
+        generator._get_logits_processor = naming_options(with_cutoff)
+        for check in ("_validate_model_kwargs", "_validate_generation_mode"):
+            setattr(generator, check, naming_options(getattr(generator, check)))
         generator._expand_inputs_for_generation = remember
         generator._prefill = partial(self._prefill, generator, generator._prefill)
         generator._reorder_cache = self._reorder

@@ -72,9 +72,10 @@ class CompiledSteps:
         self.weights: list[Place] = [
             (holder, name)
             for module in modules
-            for holder in (module._parameters, module._buffers)
+            for holder in (module._parameters, module._buffers, vars(module))
             for name, tensor in holder.items()
-            if tensor is not None and tensor.device == self.device
+            # Rotary offsets are spent by now: `generate` passes the positions.
+            if isinstance(tensor, Tensor) and tensor.device == self.device and name != "rope_deltas"
         ]
         self.rotaries = [m for m in modules if getattr(m, "rope_type", None) == "dynamic"]
 
@@ -212,7 +213,8 @@ class CompiledSteps:
         options = {k: v for k, v in self.inputs.items() if not isinstance(v, Tensor)}
         return content_key(
             code_digests([method, adapter, *model.modules()]),
-            repr((method, options, settings_of(model), [name for _, name in places])),
+            dict(vars(method)),
+            repr((options, settings_of(model), [name for _, name in places])),
             model.config.to_json_string(use_diff=False),
             adapter.decoder.config._attn_implementation,
         )
@@ -245,7 +247,10 @@ def _cuda_graph(
 ) -> Callable[[], list[Tensor]]:
     """Record `run`, which has run once already. Recording executes nothing."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
         results = run()
 
     def replay() -> list[Tensor]:

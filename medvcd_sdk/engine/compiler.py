@@ -42,9 +42,10 @@ def cache_folder() -> Path:
 
 
 @cache
-def _source_digest(module: str) -> bytes:
+def _source_digest(cls: type) -> bytes:
+    """Remembered for each class, so one that is defined anew is looked at anew."""
     try:
-        return hashlib.sha256(inspect.getsource(sys.modules[module]).encode()).digest()
+        return hashlib.sha256(inspect.getsource(sys.modules[cls.__module__]).encode()).digest()
     except (OSError, TypeError):
         # Code from a notebook cannot be compared, so its graph serves this process alone.
         return os.urandom(32)
@@ -60,8 +61,8 @@ def _engine_digest() -> bytes:
 
 def code_digests(objects: Iterable[object]) -> list[bytes]:
     """Changes whenever the classes of these objects, or the code that traces them, may have."""
-    modules = {cls.__module__ for one in objects for cls in type(one).__mro__[:-1]}
-    return [_engine_digest(), *map(_source_digest, sorted(modules))]
+    classes = {cls for kind in set(map(type, objects)) for cls in kind.__mro__[:-1]}
+    return [_engine_digest(), *sorted(set(map(_source_digest, classes)))]
 
 
 def _hardware(device: torch.device) -> str:
@@ -80,12 +81,16 @@ class Compiler:
     @staticmethod
     def check(adapter: Adapter, method: Method) -> None:
         model = adapter.model
+        # The vision tower is not part of a step.
+        stepped = {*adapter.decoder.modules(), *adapter.head.modules()}
+        stepped |= {m for m in model.modules() if adapter.decoder in m.children()} - {model}
         hooks = [
             hook
-            for module in adapter.decoder.modules()
+            for module in stepped
             for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
             if not getattr(hook, "__module__", "").startswith("transformers.")
         ]
+        hooks += [m for m in stepped if "forward" in vars(m) and not hasattr(m, "_hf_hook")]
         devices = {weight.device for weight in adapter.decoder.parameters()}
         refused = {
             f"{method.name} has a decoding loop of its own": method.search(),
@@ -99,7 +104,7 @@ class Compiler:
             str(adapter.lacks(Need.ATTENTION)): adapter.lacks(Need.ATTENTION),
             "it is split over devices, or offloaded": len(devices) > 1
             or any(device.type == "meta" for device in devices),
-            "compiling would freeze the hooks on its decoder": hooks,
+            "compiling would freeze the hooks on its decoder or head": hooks,
         }
         for reason, holds in refused.items():
             if holds:

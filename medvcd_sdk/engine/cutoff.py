@@ -1,8 +1,10 @@
 """The last logits processor of every call: the plausibility cutoff, and the check for NaN."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor
+from transformers import LogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from medvcd_sdk.errors import NumericalError
 from medvcd_sdk.ops.contrast import plausible
@@ -16,6 +18,15 @@ class Cutoff(LogitsProcessor):
         self.active: Tensor | None = None
         self.step: Step
         self.scored: Tensor
+
+    def arrange(self, processors: list[Any]) -> list[Any]:
+        """A repetition penalty scales the contrasted scores, so it must follow the cutoff."""
+        if self.plausibility:
+            place = processors.index(self) + 1
+            processors[:place] = sorted(
+                processors[:place], key=lambda p: isinstance(p, RepetitionPenaltyLogitsProcessor)
+            )
+        return processors
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self._check_finite()

@@ -7,6 +7,7 @@ from copy import copy
 from functools import partial, update_wrapper
 from typing import Any
 
+import numpy as np
 import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
@@ -17,11 +18,13 @@ _PER_IMAGE = ("pooler_output", "deepstack_features")
 
 
 def content_key(*things: Any) -> bytes:
-    """A digest of nested tensors and plain values."""
+    """A digest of nested tensors and plain values, and of the precision they would be run at."""
     leaves, structure = tree_flatten(things)
-    digest = hashlib.sha256(str(structure).encode())
+    autocast = [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
+    digest = hashlib.sha256(f"{structure}{autocast}".encode())
     for leaf in leaves:
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, Tensor | np.ndarray):
+            leaf = torch.as_tensor(leaf)
             digest.update(f"{leaf.dtype}{leaf.shape}".encode())
             digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         else:
@@ -40,11 +43,19 @@ def settings_of(model: nn.Module) -> list[Any]:
 
 
 def model_stamp(model: nn.Module) -> int:
-    """Changes when the model is moved, trained or reconfigured."""
+    """Changes when the model is moved, trained, hooked or reconfigured."""
     weights = [
-        (id(p), p.dtype, p.device, p.is_inference() or p._version) for p in model.parameters()
+        (
+            id(p),
+            p.dtype,
+            p.device,
+            p.is_inference() or p._version,
+            type(p) is nn.Parameter and p.data_ptr(),
+        )
+        for p in model.parameters()
     ]
-    return hash((*weights, repr(settings_of(model))))
+    hooks = [key for m in model.modules() for key in (*m._forward_hooks, *m._forward_pre_hooks)]
+    return hash((*weights, *hooks, repr(settings_of(model))))
 
 
 def bytes_in(things: Any) -> int:

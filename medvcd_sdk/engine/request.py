@@ -1,17 +1,81 @@
 """Checks that run before any work."""
 
+import inspect
+from collections.abc import Callable
+from copy import copy
+from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from medvcd_sdk.engine.caches import self_attention_cache
-from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
+from medvcd_sdk.errors import InputError, MedVCDError, OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Method, Need
 
 TAPPED = frozenset({Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW})
 _SEARCHES = ("greedy_search", "sample", "beam_search", "beam_sample")
+
+
+def naming_options(check: Callable[..., Any]) -> Callable[..., Any]:
+    """One of transformers' checks of its arguments, raising our error."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return check(*args, **kwargs)
+        except MedVCDError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"`generate` refuses its arguments: {error}") from None
+
+    return checked
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise OptionError(f"{name}={value!r} is not a whole number from {least} up.")
+
+
+def settle_search(adapter: Adapter, inputs: dict[str, Any]) -> Any:
+    """The call's generation config. What a checkpoint prefers for speed alone gives way."""
+    for name in ("num_beams", "num_return_sequences", "max_new_tokens"):
+        if inputs.get(name) is not None:
+            check_count(name, inputs[name])
+    for module in adapter.model.modules():
+        if preferred := vars(module).get("generation_config"):
+            module.generation_config = copy(preferred)
+            module.generation_config.cache_implementation = None
+            module.generation_config.use_cache = True
+    settings = {name: value for name, value in inputs.items() if name != "generation_config"}
+    prepare = naming_options(adapter.model._prepare_generation_config)
+    config = prepare(inputs.get("generation_config"), **settings)[0]
+    ids, pad = inputs.get("input_ids"), config.pad_token_id
+    ends = (
+        torch.tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
+    )
+    unmasked = inputs.get("attention_mask") is None and not adapter.model.config.is_encoder_decoder
+    if unmasked and isinstance(ids, Tensor) and pad is not None and pad not in ends:
+        # As transformers would infer it, but in time for the engine to see the padding too.
+        inputs["attention_mask"] = (ids != pad).long()
+    return config
+
+
+def check_images(adapter: Adapter, inputs: dict[str, Any], unread: Tensor) -> None:
+    """Without pixels, a model reads the `unread` placeholders as words."""
+    carriers = ("pixel", "image", "video", "patches", "embeds", "encoder_outputs")
+    given = [name for name, value in inputs.items() if value is not None]
+    if (
+        "pixel_values" in inspect.signature(adapter.model.forward).parameters
+        and not adapter.image_in_cross_attention
+        and not any(word in name for word in carriers for name in given)
+        and unread.any()
+    ):
+        raise InputError(
+            "The prompt has image placeholders but no pixels. Pass all that the processor "
+            "returned; after several turns with images, pass all of them, without `cache`."
+        )
 
 
 def check_model(adapter: Adapter, method: Method) -> None:

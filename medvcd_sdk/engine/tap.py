@@ -61,7 +61,7 @@ def _bias(sees: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _logits(query: Tensor, keys: Tensor, softcap: float | None) -> Tensor:
-    logits = (query @ keys.mT).to(torch.promote_types(query.dtype, torch.float32))
+    logits = query @ keys.mT
     return logits if softcap is None else (logits / softcap).tanh() * softcap
 
 
@@ -139,7 +139,9 @@ class Tap:
         site = self.sites[index]
         heads = key.shape[1]
         scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-        query = (query * scaling).unflatten(1, (heads, -1))
+        # In 16 bits, an offset that all the logits share would round their differences away.
+        wide = torch.promote_types(query.dtype, torch.float32)
+        query, key = (query.to(wide) * scaling).unflatten(1, (heads, -1)), key.to(wide)
         if position_bias is not None:
             position_bias = position_bias.expand(len(key), -1, -1, -1).unflatten(1, (heads, -1))
         keys = self._keys(site, key, attention_mask)
@@ -189,7 +191,7 @@ class Tap:
             sees = sees & _sees(mask[..., :length].narrow(2, -min(self.queries, mask.shape[2]), 1))
         visible = sees[:, 0]
         sees = self._for_last_queries(sees, own)
-        dtype = torch.promote_types(key.dtype, torch.float32)
+        dtype = key.dtype
         visual = column = None
         if site.cross == self.image_in_cross:
             store = self.shared.other if site.cross else self.shared.per_key

@@ -1,6 +1,8 @@
 """`wrap`, and what it returns."""
 
 import sys
+import threading
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,6 +26,8 @@ from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 AdapterSpec = str | type[Adapter] | Adapter | None
 Located = TypeVar("Located", bound=Adapter)
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
+# Recording a CUDA graph fails if another thread synchronises the device meanwhile.
+_CUDA_GRAPHS = threading.RLock()
 
 
 def _core(model: Any) -> Any:
@@ -79,12 +83,20 @@ class Wrapped(nn.Module):
         """The bare model's forward pass: a decoding method acts in `generate` alone."""
         return self.unwrapped(*args, **kwargs)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unwrapped.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unwrapped.load_state_dict(*args, **kwargs)
+
     def with_method(self, method: MethodSpec, **options: Any) -> Self:
         """The same model, compiled code and caches under another method."""
         chosen = make_method(method, **options)
         return type(self)(self.unwrapped, chosen, self.adapter, self.compiler, self.encodings)
 
     def _setup(self) -> Setup:
+        if self.compiler:
+            self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
         encodings = self.encodings
         if encodings is None and Need.BRANCH in self.method.needs:
             # For this call alone: a branch may read the same pixels again.
@@ -109,7 +121,9 @@ class Wrapped(nn.Module):
         for name, value in self.method.generation_defaults.items():
             if getattr(kwargs.get("generation_config"), name, None) is None:
                 kwargs.setdefault(name, value)
-        with Call(replace(self._setup(), observe=on_step)) as call:
+        setup = replace(self._setup(), observe=on_step)
+        alone = _CUDA_GRAPHS if self.compiler and self.device.type == "cuda" else nullcontext()
+        with alone, Call(setup) as call:
             return call.generate(kwargs)
 
     def prefill(self, **inputs: Any) -> Any:

@@ -132,7 +132,7 @@ class MedVCD(Method):
         members = density_peaks(keys, valid, self.clusters)
         shares = merge_shares(members, scores.gather(-1, index).where(valid, 0))
         attention.memory.update(
-            keys=(shares @ keys).to(attention.keys.dtype),
+            keys=shares @ keys,
             values=shares @ values,
             log_size=members.sum(-1).to(scores.dtype).log().clamp(min=MASKED),
         )

@@ -63,7 +63,7 @@ class Checkpoint:
         return self.read_json("config.json")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Turn:
     """A question about some images. A few-shot example also has its answer."""
 

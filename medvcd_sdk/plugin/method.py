@@ -200,6 +200,8 @@ class Method:
         if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
             raise OptionError(f"{setting}={value!r} is not a {'whole ' * whole}number.")
         number = float(value)
+        # A sweep may hand in NumPy's numbers.
+        object.__setattr__(self, setting, int(value) if isinstance(value, Integral) else number)
         if math.isfinite(number) and low <= number <= high and not (above and number == low):
             return
         span = f"{'(' if above else '['}{low:g}, {high:g}{']' if high < math.inf else ')'}"

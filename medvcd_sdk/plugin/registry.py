@@ -172,6 +172,12 @@ def make_method(spec: MethodSpec, **options: Any) -> Method:
     if not (isinstance(base, Method) or (isinstance(base, type) and issubclass(base, Method))):
         raise unknown("method", spec, registry().methods)
     known = [field.name for field in dataclasses.fields(base)]
+    own = vars(base if isinstance(base, type) else type(base))
+    if "__dataclass_fields__" not in own and own.keys() & {"__init__", *known}:
+        raise OptionError(
+            f"Mark the class of {base.name} with @dataclass(frozen=True, kw_only=True) and give "
+            "its settings types, or they are lost."
+        )
     for option in options:
         if option not in known:
             raise unknown(f"option of {base.name}:", option, known)

@@ -2,6 +2,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from medvcd_sdk.errors import InputError
+
 StopReason = Literal["end", "length", "stop_string", "stopped", "choice"]
 
 
@@ -13,6 +15,20 @@ class Question:
     choices: Sequence[str] | None = None
     examples: Sequence[tuple[Any, str, str]] = ()
     """Few-shot (image, question, answer) turns that come first."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.examples, list | tuple) or not all(
+            isinstance(shot, list | tuple) and len(shot) == 3 and shot[2] for shot in self.examples
+        ):
+            raise InputError("`examples` must be a list of (image, question, answer) tuples.")
+
+
+def as_question(given: Any) -> Question:
+    if isinstance(given, Question):
+        return given
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise InputError("Each question of a batch is an (image, text) pair, or a Question.")
+    return Question(*given)
 
 
 @dataclass(frozen=True)

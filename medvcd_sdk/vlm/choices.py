@@ -1,6 +1,7 @@
 """The probability of each of a question's choices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
+from numbers import Real
 
 import torch
 
@@ -12,14 +13,18 @@ MOST_CHOICES = 1000
 
 
 def check_choices(choices: Sequence[str]) -> None:
-    if isinstance(choices, str) or not 2 <= len(choices) <= MOST_CHOICES:
+    if (
+        isinstance(choices, str)
+        or not isinstance(choices, Sized)
+        or not 2 <= len(choices) <= MOST_CHOICES
+    ):
         raise InputError(f"`choices` must be a list of 2 to {MOST_CHOICES} strings.")
     if len({str(choice).strip().casefold() for choice in choices}) < len(choices):
         raise InputError("Two choices differ only in case or spacing. Keep one of them.")
 
 
 def check_threshold(threshold: float | None) -> None:
-    if threshold is not None and not (isinstance(threshold, int | float) and 0 <= threshold <= 1):
+    if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
         raise OptionError(f"threshold={threshold!r} is outside [0, 1]; for 80% pass 0.8.")
 
 
@@ -30,12 +35,9 @@ def spellings(text: Text, choices: Sequence[str]) -> dict[str, set[Tokens]]:
     for choice in choices:
         word = text.defuse(choice).strip()
         cases = {word, word[0].upper() + word[1:]}
-        found[choice] = {text.ids(space + case) for case in cases for space in ("", " ")}
-    short: dict[str, set[Tokens]] = {
-        choice: {ids for ids in ways if len(ids) == 1} for choice, ways in found.items()
-    }
-    # One step then settles the question, as it does for yes and no.
-    found = short if all(short.values()) else found
+        ways = {text.ids(space + case) for case in cases for space in ("", " ")}
+        # SentencePiece adds a space of its own, and no reply starts with two.
+        found[choice] = {ids for ids in ways if not (ids[1:] in ways and text.spaced(ids[1]))}
     if len(set().union(*found.values())) < sum(map(len, found.values())):
         raise InputError("The tokenizer cannot tell two of the choices apart. Reword one.")
     return found

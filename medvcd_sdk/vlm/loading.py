@@ -12,6 +12,17 @@ from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import CACHE_BYTES, VLM
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def _check_placement(device_map: Any) -> None:
+    if isinstance(device_map, str) and device_map not in _STRATEGIES:
+        try:
+            torch.empty(0, device=device_map)
+        except (RuntimeError, AssertionError) as error:
+            raise OptionError(
+                f"device_map={device_map!r} is no device of this machine. Try 'cpu' or 'auto'."
+            ) from error
 
 
 def load(
@@ -37,6 +48,9 @@ def load(
     chosen = make_method(method, **options)
     if device_map is None:
         device_map = "auto" if torch.cuda.is_available() else "cpu"
+    _check_placement(device_map)
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError("`load` takes a Hub id or a folder. For a model object, use `wrap`.")
     if dtype is None:
         dtype = "float32" if device_map == "cpu" else "auto"
     if (dtype_name := str(dtype).removeprefix("torch.")) not in _DTYPES:

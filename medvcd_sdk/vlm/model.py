@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from medvcd_sdk.engine.encodings import EncodingCache, model_stamp
+from medvcd_sdk.engine.request import check_count
 from medvcd_sdk.engine.wrapped import Wrapped
-from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.plugin.loader import Prompter
 from medvcd_sdk.plugin.registry import MethodSpec, make_method, read_settings
-from medvcd_sdk.vlm.answer import Answer, Question
+from medvcd_sdk.vlm.answer import Answer, Question, as_question
 from medvcd_sdk.vlm.batching import batches
 from medvcd_sdk.vlm.choices import check_threshold, spellings
 from medvcd_sdk.vlm.prefixes import Prefixes
@@ -37,7 +38,7 @@ class VLM:
         check_threshold(threshold)
         self.wrapped, self.prompter, self.threshold = wrapped, prompter, threshold
         self.text = Text(prompter)
-        self._encodings = wrapped.encodings = EncodingCache(cache_bytes // 4)
+        self._encodings = EncodingCache(cache_bytes // 4)
         self._prefixes = Prefixes(cache_bytes - cache_bytes // 4)
         self._stamp = model_stamp(self.model)
 
@@ -56,11 +57,13 @@ class VLM:
         if (stamp := model_stamp(self.model)) != self._stamp:
             self.clear_caches()
             self._stamp = stamp
-        wrapped = self.wrapped
+        chosen = self.wrapped.method
         if method is not None:
             with self.text.lock:
                 chosen = make_method(method).with_tokenizer(self.prompter.tokenizer)
-            wrapped = wrapped.with_method(chosen)
+        wrapped = self.wrapped.with_method(chosen)
+        # Only here, behind the stamp's check: `self.wrapped` never sees a stale encoding.
+        wrapped.encodings = self._encodings
         return Replier(wrapped, self.text, self._prefixes)
 
     def ask(
@@ -86,18 +89,16 @@ class VLM:
         on_progress: Callable[[int], None] | None = None,
         **settings: Any,
     ) -> list[Answer]:
-        """The answers, in order. Questions on one image share its encoding and its prefix.
+        """The answers, in order. Questions on one image share its encoding and, if the model
+        allows, its prefix.
 
         A question with choices is answered by the likeliest, or with `constrain=False` by a free
         reply beside their probabilities. An answer whose confidence is below `threshold` becomes
         an abstention. Other settings go to `generate`, and `seed` fixes its sampling.
         """
-        if not isinstance(batch_size, int) or batch_size < 1:
-            raise OptionError(f"batch_size={batch_size!r} is not a whole number above 0.")
-        if threshold is None:
-            threshold = self.threshold if method is None else read_settings(method).get("threshold")
-        check_threshold(threshold)
-        asked = [q if isinstance(q, Question) else Question(*q) for q in questions]
+        check_count("batch_size", batch_size)
+        threshold = self._threshold(method, threshold)
+        asked = list(map(as_question, questions))
         reply = self._prepare(asked, method, settings, constrain)
         answers: dict[int, Answer] = {}
         # A search of its own holds many rows for each prompt already.
@@ -109,10 +110,16 @@ class VLM:
                 on_progress(len(batch))
         return [
             replace(answer, text=ABSTENTION, abstained=True)
-            if answer.confidence < (threshold or 0)
+            if answer.confidence < threshold
             else answer
             for _, answer in sorted(answers.items())
         ]
+
+    def _threshold(self, method: MethodSpec | None, given: float | None) -> float:
+        if given is None:
+            given = self.threshold if method is None else read_settings(method).get("threshold")
+        check_threshold(given)
+        return given or 0
 
     def _prepare(
         self,
@@ -134,14 +141,14 @@ class VLM:
         search = {**replier.wrapped.method.generation_defaults, **settings}
         refused = {
             "beams; pass num_beams=1": search.setdefault("num_beams", 1) > 1,
-            "`choices`": "choices" in search,
+            "`choices`": search.get("choices"),
             "`stopping_criteria`": "stopping_criteria" in search,
-            "a threshold, as text once shown cannot be withdrawn; pass threshold=0": search.get(
-                "threshold", self.threshold
+            "a threshold, as text once shown cannot be withdrawn; pass threshold=0": (
+                self._threshold(settings.get("method"), settings.get("threshold"))
             ),
         }
         for what, asked in refused.items():
             if asked:
                 raise UnsupportedError(f"An answer cannot be streamed with {what}.")
-        ask = partial(self.ask, image, question, **{"threshold": 0, **search})
+        ask = partial(self.ask, image, question, **{**search, "threshold": 0})
         return stream(ask, self.text, replier.stop_strings(settings))

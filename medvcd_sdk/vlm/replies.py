@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
+from medvcd_sdk.engine.request import check_count
 from medvcd_sdk.engine.tokens import real_tokens
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
@@ -27,6 +28,7 @@ Spellings = dict[str, set[Tokens]]
 
 MAX_NEW_TOKENS = 256
 _FORCED_ROWS = 16
+_ONE_ANSWER = ("num_return_sequences", 1)
 _ONE_GREEDY_STEP = {"max_new_tokens": 1, "num_beams": 1}
 # transformers samples from torch's global generator, so calls that sample take turns.
 _SAMPLING = threading.Lock()
@@ -96,10 +98,16 @@ class Replier:
         settings = {"do_sample": False, "max_new_tokens": MAX_NEW_TOKENS, **settings}
         settings.pop("stop_strings", None)
         seed, most = settings.pop("seed", None), settings["max_new_tokens"]
-        if not isinstance(most, int) or most < 1:
-            raise OptionError(f"max_new_tokens={most!r} is not a whole number above 0.")
-        if settings.get("num_return_sequences", 1) != 1 or settings.get("return_dict_in_generate"):
-            raise OptionError("`ask` returns one Answer. For more, call `vlm.wrapped.generate`.")
+        check_count("max_new_tokens", most)
+        check_count("seed", seed or 0, least=0)
+        for name in ("num_return_sequences", "return_dict_in_generate", "generation_config"):
+            if settings.get(name) not in (None, False) and (name, settings[name]) != _ONE_ANSWER:
+                raise OptionError(
+                    f"`ask` takes no `{name}`: it returns one Answer, and takes the search's "
+                    "settings one by one. For more, call `vlm.wrapped.generate`."
+                )
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise OptionError("`stop_strings` must be strings that are not empty.")
         if stops:
             with self.text.lock:
                 criterion = StopStringCriteria(self.text.prompter.tokenizer, stops)
@@ -146,6 +154,9 @@ class Replier:
         ends = torch.tensor([] if ends is None else ends).flatten().tolist()
         full = len(ids) == settings.get("max_new_tokens", MAX_NEW_TOKENS)
         reason: StopReason = "length" if full else "stopped"
+        if stopped := trace.stop(row, ids):
+            ids = ids[: stopped[0]]
+            reason = "stop_string" if isinstance(stopped[1], StopStringCriteria) else "stopped"
         if ended := [index for index, token in enumerate(ids) if token in ends]:
             ids, reason = ids[: ended[0]], "end"
         text, pieces = self.text.decode(ids), self.text.pieces(ids)

@@ -68,6 +68,11 @@ class Text:
                 self.prompter.tokenizer.encode(self.defuse(text), add_special_tokens=False)
             )
 
+    def spaced(self, token: int) -> bool:
+        """Whether it starts with SentencePiece's mark for a space."""
+        with self.lock:
+            return str(self.prompter.tokenizer.convert_ids_to_tokens(token)).startswith("▁")
+
     def decode(self, ids: Sequence[int]) -> str:
         with self.lock:
             return str(self.prompter.tokenizer.decode(ids, skip_special_tokens=True))

@@ -1,5 +1,6 @@
 """Records the probability of each token that a search picks, and keeps no step's logits."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +23,25 @@ class Trace:
         self.first: Tensor
         """The first token's log-probabilities: (prompts, vocabulary)."""
         self._seen: dict[tuple[int, int], Evidence] = {}
+        self._stops: dict[tuple[int, int], Any] = {}
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """`given`, with this trace's observers added."""
+        self._criteria = list(given.get("stopping_criteria") or [])
         return given | {
             "on_step": self._on_step,
             "logits_processor": LogitsProcessorList(
                 [*(given.get("logits_processor") or []), self._before_search]
             ),
-            "stopping_criteria": StoppingCriteriaList(
-                [*(given.get("stopping_criteria") or []), self._after_search]
-            ),
+            "stopping_criteria": StoppingCriteriaList([self._after_search]),
         }
+
+    def stop(self, prompt: int, tokens: list[int]) -> tuple[int, Any] | None:
+        """How many tokens came before a row's padding, and the criterion that ended them."""
+        for count in range(1, len(tokens) + 1 if self._stops else 0):
+            if criterion := self._stops.get((prompt, hash(tuple(tokens[:count])))):
+                return count, criterion
+        return None
 
     def evidence(self, prompt: int, tokens: list[int]) -> list[Evidence]:
         return [self._seen[prompt, hash(tuple(tokens[: n + 1]))] for n in range(len(tokens))]
@@ -61,8 +69,14 @@ class Trace:
             [None] * len(tokens) if dependence is None else dependence[parents, tokens].tolist(),
             strict=True,
         )
-        self._seen.update(zip(self._keys(input_ids), map(Evidence._make, found), strict=True))
-        return torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
+        keys = self._keys(input_ids)
+        self._seen.update(zip(keys, map(Evidence._make, found), strict=True))
+        done = torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
+        for criterion in self._criteria:
+            fired = torch.zeros_like(done) | criterion(input_ids, scores)
+            self._stops.update(dict.fromkeys(compress(keys, fired.tolist()), criterion))
+            done |= fired
+        return done
 
     def _keys(self, input_ids: Tensor) -> list[tuple[int, int]]:
         each = len(input_ids) // self.prompts

@@ -1,6 +1,7 @@
 """`compile=True`. Most tests run the traced graph as it is; one builds it with the C++ compiler."""
 
 import shutil
+from dataclasses import dataclass, field
 
 import pytest
 import tiny
@@ -118,6 +119,9 @@ def test_what_cannot_compile_is_refused(tmp_path, monkeypatch):
     model = tiny.llava(num_hidden_layers=1)
     with pytest.raises(UnsupportedError, match="branch on tensor values"):
         wrap(model, Branching(), compile=True).generate(**tiny.prompt(), max_new_tokens=3)
+    wrapped = wrap(model, compile=True)
+    with model.lm_head.register_forward_hook(print), pytest.raises(UnsupportedError, match="hooks"):
+        wrapped.generate(**tiny.prompt(), max_new_tokens=3)
     with pytest.raises(UnsupportedError, match="loop of its own"):
         wrap(model, "opera", compile=True)
     with pytest.raises(UnsupportedError, match="recurrent"):
@@ -140,3 +144,17 @@ def test_compiled_code_is_right_and_is_reused(device, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "trace", lambda *_: pytest.fail("traced again"))
     tiny.lively(model.cpu(), seed=1).to(device)
     assert_same_as_uncompiled(wrap(model, compile=True), prompt(40), num_beams=2)
+
+
+def test_a_changed_setting_that_repr_hides_is_traced_again():
+    @dataclass(frozen=True, kw_only=True)
+    class Nudge(Method):
+        name = "nudge"
+        bias: torch.Tensor = field(repr=False)
+
+        def score(self, step):
+            return step.logits + self.bias
+
+    wrapped = interpreted(tiny.llava(num_hidden_layers=1), Nudge(bias=torch.zeros(96)))
+    for method in (wrapped.method, Nudge(bias=torch.arange(96.0))):
+        assert_same_as_uncompiled(wrapped.with_method(method), tiny.prompt(), steps=3)

@@ -241,6 +241,7 @@ def test_bad_settings_are_refused_by_name(model, method, options, message):
         ({"output_attentions": True}, "output_attentions"),
         ({"prefill_chunk_size": 4}, "prefill_chunk_size"),
         ({"alpha": 0.5}, "alpha"),
+        ({"num_beams": 0}, "num_beams=0"),
         ({"input_ids": None}, "input_ids"),
     ],
 )
@@ -272,3 +273,35 @@ def test_wrapping_twice_replaces_the_method(model):
         "token-id adapter on LlavaForConditionalGeneration: 3 attention layers, 16 visual tokens",
         "medvcd: VATS, SAC",
     ]
+
+
+def test_sixteen_bit_logits_keep_their_differences_under_a_large_offset():
+    model, inputs = tiny.llava(attention_bias=True, rope_theta=1e12), tiny.prompt()
+    attention = model.model.language_model.layers[0].self_attn
+    # The slowest rotary pair barely turns, so it adds the same to every logit.
+    attention.q_proj.bias.data[3::8], attention.k_proj.bias.data[3::8] = 32, 128
+    exact = run(wrap(model, alpha=0, keep_ratio=1), inputs).logits[0]
+    found = run(wrap(model.bfloat16(), alpha=0, keep_ratio=1), inputs).logits[0]
+    assert (found - exact).abs().max() < 0.5
+
+
+def test_a_repetition_penalty_ignores_padding(model):
+    rows = [tiny.prompt(2), tiny.prompt(9, seed=1)]
+    settings = {"repetition_penalty": 3.0, "output_scores": True}
+    together, alone = (
+        run(wrap(model, plausibility=1e-9), i, **settings) for i in (tiny.batch(rows), rows[0])
+    )
+    assert_close(together.scores[0][0], alone.scores[0][0])
+
+
+def test_placeholders_without_pixels_are_refused(model):
+    inputs, more = tiny.prompt(), tiny.prompt(seed=1)
+    with pytest.raises(InputError, match="no pixels"):
+        run(wrap(model), {"input_ids": inputs["input_ids"]})
+    first = run(wrap(model), inputs)
+    more["input_ids"] = torch.cat(
+        [first.sequences, more.pop("attention_mask") * more["input_ids"]], 1
+    )
+    second = run(wrap(model), more, cache=first.cache)
+    with pytest.raises(InputError, match="all its images"):
+        run(wrap(model, "m3id"), {"input_ids": second.sequences}, cache=second.cache)

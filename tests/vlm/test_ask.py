@@ -12,6 +12,7 @@ import torch
 from medvcd_sdk import MedVCDError, Question, load
 from medvcd_sdk.errors import CheckpointError, InputError, NoImageWarning, OptionError
 from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.vlm.choices import spellings
 from medvcd_sdk.vlm.model import ABSTENTION
 
 SHORT = {"max_new_tokens": 6}
@@ -186,8 +187,12 @@ def test_no_image_is_plain_and_flagged(vlm):
         ("Jane Roe", {"threshold": 80}, "threshold=80"),
         ("Jane Roe", {"max_new_tokens": 0}, "max_new_tokens=0"),
         ("Jane Roe", {"max_tokens": 5}, "max_tokens"),
+        ("Jane Roe", {"do_sample": True, "temperature": 0.0}, "temperature"),
+        ("Jane Roe", {"examples": [(None, "Jane Roe")]}, "examples"),
+        ("Jane Roe", {"stop_strings": [""]}, "stop_strings"),
+        ("Jane Roe", {"num_return_sequences": 2}, "one Answer"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_errors_name_the_cause_and_not_the_patient(vlm, question, settings, message):
     with pytest.raises((InputError, OptionError), match=message) as caught:
@@ -242,3 +247,20 @@ def test_a_tuned_file_sets_method_and_threshold(smolvlm_folder, tmp_path):
     vlm = load(smolvlm_folder, path, beta=0.2)
     assert (vlm.wrapped.method.alpha, vlm.wrapped.method.beta) == (1, 0.2)
     assert vlm.ask(tiny.picture(), "Is it?", choices=["yes", "no"]).abstained
+    with pytest.raises(MedVCDError, match="threshold"):
+        load(smolvlm_folder).stream(tiny.picture(), "Is it?", method=path)
+
+
+def test_every_spelling_of_a_choice_counts(vlm):
+    ways = spellings(vlm.text, ["yes", "a"])
+    assert {vlm.text.decode(ids) for ids in ways["a"]} == {"a", "A", " a", " A"}
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_row_that_stops_first_drops_its_padding(vlm, beams):
+    def first_prompt_stops(ids, scores):
+        return torch.arange(len(ids)) < len(ids) // 2
+
+    asked = [(tiny.picture(), "a"), (tiny.picture(), "bb")]
+    found = vlm.ask_batch(asked, stopping_criteria=[first_prompt_stops], num_beams=beams, **SHORT)
+    assert [(len(a.token_ids), a.stop_reason) for a in found] == [(1, "stopped"), (6, "length")]
