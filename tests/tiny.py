@@ -59,7 +59,9 @@ def llava(**text):
         image_token_index=IMAGE,
         image_seq_length=VISUAL_TOKENS,
     )
-    return lively(LlavaForConditionalGeneration(config))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return lively(LlavaForConditionalGeneration(config))
 
 
 def prompt(words=6, images=1, seed=0):

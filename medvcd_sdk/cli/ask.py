@@ -39,9 +39,10 @@ def ask(
 ) -> None:
     """Answer a question about an image."""
     picture = options.read_picture(image, context.params)
-    search = {"choices": choice or None, "threshold": threshold} | options.generation(
-        context.params
-    )
+    search: dict[str, Any] = {
+        "choices": choice or None,
+        "threshold": threshold,
+    } | options.generation(context.params)
     with options.status("Loading the model") as stage:
         vlm = options.load_model(context.params, options.one_method(method))
         stage("Answering")

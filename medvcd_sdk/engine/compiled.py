@@ -213,6 +213,7 @@ class CompiledSteps:
         options = {k: v for k, v in self.inputs.items() if not isinstance(v, Tensor)}
         return content_key(
             code_digests([method, adapter, *model.modules()]),
+            [type(one).__qualname__ for one in (method, adapter)],
             dict(vars(method)),
             repr((options, settings_of(model), [name for _, name in places])),
             model.config.to_json_string(use_diff=False),

@@ -36,6 +36,7 @@ class VLM:
         cache_bytes: int = CACHE_BYTES,
     ) -> None:
         check_threshold(threshold)
+        check_count("cache_bytes", cache_bytes, least=0)
         self.wrapped, self.prompter, self.threshold = wrapped, prompter, threshold
         self.text = Text(prompter)
         self._encodings = EncodingCache(cache_bytes // 4)

@@ -89,7 +89,10 @@ class Replier:
         """The template's and the caller's; `stop_strings=None` turns both off."""
         if (extra := settings.get("stop_strings", [])) is None:
             return []
-        return [*self.text.prompter.stop_strings, *([extra] if isinstance(extra, str) else extra)]
+        return [
+            *self.text.prompter.stop_strings,
+            *(extra if isinstance(extra, list | tuple) else [extra]),
+        ]
 
     def _generate(
         self, conversations: Sequence[Conversation], settings: dict[str, Any]
@@ -111,7 +114,7 @@ class Replier:
         if stops:
             with self.text.lock:
                 criterion = StopStringCriteria(self.text.prompter.tokenizer, stops)
-            settings["stopping_criteria"] = [*settings.get("stopping_criteria", []), criterion]
+            settings["stopping_criteria"] = [*(settings.get("stopping_criteria") or []), criterion]
         trace = Trace(len(conversations))
         arguments = self.inputs(conversations, most) | trace.arguments(settings)
         with _sampling(seed) if settings["do_sample"] else torch.no_grad():

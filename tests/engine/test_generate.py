@@ -280,6 +280,7 @@ def test_sixteen_bit_logits_keep_their_differences_under_a_large_offset():
     attention = model.model.language_model.layers[0].self_attn
     # The slowest rotary pair barely turns, so it adds the same to every logit.
     attention.q_proj.bias.data[3::8], attention.k_proj.bias.data[3::8] = 32, 128
+    attention.q_proj.weight.data[3::4] = attention.k_proj.weight.data[3::4] = 0
     exact = run(wrap(model, alpha=0, keep_ratio=1), inputs).logits[0]
     found = run(wrap(model.bfloat16(), alpha=0, keep_ratio=1), inputs).logits[0]
     assert (found - exact).abs().max() < 0.5
