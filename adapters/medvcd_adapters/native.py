@@ -24,7 +24,14 @@ def _generates_from(model: Any, *arguments: str) -> bool:
     )
 
 
-class TokenIdAdapter(TowerAdapter):
+class NativeAdapter(TowerAdapter):
+    @property
+    def ignores_padding(self) -> bool:
+        # As `medvcd sweep` finds.
+        return self.model.config.model_type not in ("hunyuan_vl", "kosmos-2", "kosmos-2.5")
+
+
+class TokenIdAdapter(NativeAdapter):
     """Models that mark each visual token of the prompt with an id from their config."""
 
     name = "token-id"
@@ -60,7 +67,7 @@ class CrossAttentionAdapter(TokenIdAdapter):
         return torch.zeros_like(inputs["input_ids"][:, :1], dtype=torch.bool)
 
 
-class PositionMaskAdapter(TowerAdapter):
+class PositionMaskAdapter(NativeAdapter):
     """Models that take a mask of the image's positions beside the prompt, as Kosmos-2 does."""
 
     name = "position-mask"
@@ -76,7 +83,7 @@ class PositionMaskAdapter(TowerAdapter):
         return visual
 
 
-class ImageEncoderAdapter(TowerAdapter):
+class ImageEncoderAdapter(NativeAdapter):
     """Encoder-decoders whose encoder reads nothing but the image, as in Pix2Struct and Donut."""
 
     name = "image-encoder"

@@ -1,6 +1,9 @@
 """Loads the checkpoints that transformers knows, with their own processor and chat template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +67,25 @@ class ProcessorPrompter(Prompter):
                 **settings,
             )
         return {name: value for name, value in inputs.items() if name != "labels"}
+
+    def encode_each(self, conversations: Sequence[Sequence[Turn]]) -> list[Mapping[str, Any]]:
+        """The images are resized for the first conversation alone."""
+        images = self.processor.image_processor
+        preprocess, rows = images.preprocess, []
+        made: dict[tuple[int, str], Any] = {}
+
+        def once(calls: Iterator[int], *args: Any, **kwargs: Any) -> Any:
+            if (key := (next(calls), repr(kwargs))) not in made:
+                made[key] = preprocess(*args, **kwargs)
+            return copy(made[key])
+
+        try:
+            for turns in conversations:
+                images.preprocess = partial(once, count())
+                rows.append(self.encode([turns]))
+        finally:
+            vars(images).pop("preprocess", None)
+        return rows
 
 
 class NativeLoader(Loader):

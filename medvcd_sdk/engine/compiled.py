@@ -68,6 +68,7 @@ class CompiledSteps:
         self.inputs: Kwargs = {}
         self.runner: Runner | None = None
         self.replay: Callable[[], list[Tensor]] | None = None
+        self.by_row: dict[int, list[Tensor]] = {}
         modules = list(stepper.generator.modules())
         self.weights: list[Place] = [
             (holder, name)
@@ -99,10 +100,12 @@ class CompiledSteps:
 
     def _grow(self) -> None:
         capacity = self.length + _GROWTH.get(self.device.type, _ACCELERATOR_GROWTH)
+        # First let go of the old tensors, so that only one layer is ever held twice.
+        self.replay, self.by_row, self.inputs = None, {}, {}
         for layer in self.layers:
             static.widen(layer, self.length, capacity, widened=self.capacity > 0)
         self.tap.resize(capacity)
-        self.capacity, self.replay, self.inputs = capacity, None, {}
+        self.capacity = capacity
         memories = (self.tap.shared, *self.tap.layers)
         crossing = (False, *(site.cross for site in self.tap.sites))
         self.state: list[tuple[Place, int | None]] = [
@@ -115,7 +118,6 @@ class CompiledSteps:
             self.state += [((memory.other, name), None) for name in memory.other]
         for (holder, name), _ in self.state:
             holder[name] = holder[name].contiguous()
-        self.by_row: dict[int, list[Tensor]] = {}
 
     def _feed(self, inputs: Kwargs) -> None:
         """Copy the step's arguments into tensors that stay where they are."""

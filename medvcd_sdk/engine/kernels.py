@@ -1,7 +1,7 @@
 """Matrix products for the few rows of a decoding step.
 
 On some processors `F.linear` reads the weights at half the speed for a few rows that it does for
-one, and `W @ x.T` does not. Which is quicker is measured once a process, on the model's weights.
+one, and other forms of the product do not. They are timed once a process, on the model's weights.
 """
 
 import math
@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+Product = Callable[..., Tensor]
+
 # For up to so many rows, the choice is measured at so many.
-_ROW_CLASSES = {8: 4, 32: 16, 128: 64}
+_ROW_CLASSES = {4: 4, 64: 14}
 # A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
 # long as the running sums fit in its registers.
 _MOST_STREAMS = 4
@@ -23,7 +25,7 @@ _ACCUMULATORS = 8
 _SMALLEST_WEIGHT = 2**16
 # More than a processor's cache holds, as in a real step.
 _SAMPLE_BYTES = 48 * 2**20
-_weights_first_wins: dict[tuple[int, int], bool] = {}
+_quickest: dict[tuple[int, int], Product] = {}
 
 # What makes `torch.inference_mode` quick, without its tensors, which a caller could not reuse.
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
@@ -43,22 +45,33 @@ def plain_linears(model: nn.Module) -> list[nn.Linear]:
 
 
 def weights_first(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous()
+    product = torch.t_copy(linear(weight, x.flatten(0, -2)))
     return (product if bias is None else product.add_(bias)).view(*x.shape[:-1], -1)
 
 
-def _measure(rows: int, weights: Sequence[Tensor]) -> bool:
+def one_part_each(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each thread multiplies by its own part of the weight."""
+    parts = math.gcd(len(weight), torch.get_num_threads())
+    rows = x.reshape(1, -1, x.shape[-1]).expand(parts, -1, -1)
+    product = torch.bmm(rows, weight.unflatten(0, (parts, -1)).mT).transpose(0, 1)
+    product = product.reshape(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
+
+
+def _measure(rows: int, weights: Sequence[Tensor]) -> Product:
     inputs = {weight.shape[1]: weight.new_ones(rows, weight.shape[1]) for weight in weights}
 
-    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+    def seconds(product: Product) -> float:
         start = time.perf_counter()
         for weight in weights:
             product(inputs[weight.shape[1]], weight)
         return time.perf_counter() - start
 
-    stock, ours = zip(*[(seconds(linear), seconds(weights_first)) for _ in range(2)], strict=True)
+    products: list[Product] = [linear, weights_first, one_part_each]
+    rounds = [list(map(seconds, products)) for _ in range(2)]
+    times = [min(each) for each in zip(*rounds, strict=True)]
     # The margin keeps noise from changing the choice, and so the rounding, between processes.
-    return bool(min(ours) < 0.9 * min(stock))
+    return next(p for p, took in zip(products, times, strict=True) if took < 1.1 * min(times))
 
 
 def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
@@ -67,14 +80,12 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
     sample = sample or [layer.weight for layer in linears[:1]]
 
     @cache
-    def product_for(rows: int) -> Callable[..., Tensor]:
+    def product_for(rows: int) -> Product:
         measured = next((at for most, at in _ROW_CLASSES.items() if 1 < rows <= most), None)
         if measured is None:
             return linear
         kind = (measured, sample[0].shape[1])
-        if kind not in _weights_first_wins:
-            _weights_first_wins.setdefault(kind, _measure(measured, sample))
-        return weights_first if _weights_first_wins[kind] else linear
+        return _quickest.get(kind) or _quickest.setdefault(kind, _measure(measured, sample))
 
     def forward(layer: nn.Linear, x: Tensor) -> Tensor:
         return product_for(x.numel() // x.shape[-1])(x, layer.weight, layer.bias)
@@ -87,7 +98,7 @@ def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
     """The product to trace. As sums, it compiles to one loop that reads each weight once."""
     rows = x.reshape(-1, x.shape[-1])
     if not isinstance(rows.shape[0], int) or rows.shape[0] > _ACCUMULATORS:
-        return weights_first(x, layer.weight, layer.bias)
+        return one_part_each(x, layer.weight, layer.bias)
     # Makes the compiler store the rows, where it would work their norm out again for each output.
     rows = rows.contiguous().as_strided(rows.shape, (rows.shape[1], 1))
     streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // len(rows)))

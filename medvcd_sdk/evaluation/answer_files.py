@@ -8,9 +8,9 @@ from typing import Any, cast, get_args
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.options import read_options
-from medvcd_sdk.evaluation.datasets.tables import Row, read_table
+from medvcd_sdk.evaluation.datasets.reading import MEDHEVAL_CATEGORIES
+from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, read_table
 from medvcd_sdk.evaluation.items import Item, Kind, Record
-from medvcd_sdk.evaluation.metrics.closed import CATEGORIES
 from medvcd_sdk.evaluation.metrics.replies import words
 
 # For each role, the first of these columns that the file has. "answer" can be either side.
@@ -30,7 +30,6 @@ COLUMNS = {
     "confidence": ("confidence",),
 }
 _KINDS = {kind: kind for kind in get_args(Kind)} | {"closed": "yes_no", "binary": "yes_no"}
-_TYPES = {f"type_{number}": name for number, name in enumerate(CATEGORIES, 1)}
 
 
 def read_answers(
@@ -94,7 +93,7 @@ def _record(row: Row, roles: Mapping[str, str], name: str) -> Record:
         question=text["question"],
         gold=text["gold"],
         options=options,
-        category=_TYPES.get(text["category"], text["category"].lower()) or None,
+        category=MEDHEVAL_CATEGORIES.get(text["category"], text["category"].lower()) or None,
         reply=text["reply"],
         choices=None if yes is None else {"yes": yes, "no": 1 - yes},
         confidence=_probability(row, roles.get("confidence")),
@@ -102,11 +101,7 @@ def _record(row: Row, roles: Mapping[str, str], name: str) -> Record:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, list):
-        return " ".join(map(_text, cell))
-    if isinstance(cell, float):  # pandas writes an empty cell as NaN, and 3 as 3.0.
-        return "" if cell != cell else repr(cell).removesuffix(".0")
-    return "" if cell is None else str(cell).strip()
+    return " ".join(map(_text, cell)) if isinstance(cell, list) else cell_text(cell)
 
 
 def _probability(row: Row, column: str | None) -> float | None:

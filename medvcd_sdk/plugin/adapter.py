@@ -197,6 +197,11 @@ class Adapter(ABC):
     def image_in_cross_attention(self) -> bool:
         return any(site.cross for site in self.sites)
 
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether the bare model's padded rows equal its solo runs. If not, `ask` never pads."""
+        return True
+
     def tap(self, module: Any, attend: Attend) -> None:
         """Make an attention module compute its attention with `attend`."""
         AttentionInterface.register(_TAP, _tapped)

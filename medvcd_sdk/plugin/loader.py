@@ -92,6 +92,10 @@ class Prompter(ABC):
         marker or special token in the text.
         """
 
+    def encode_each(self, conversations: Sequence[Sequence[Turn]]) -> list[Mapping[str, Any]]:
+        """One row apiece for conversations that show the same images."""
+        return [self.encode([turns]) for turns in conversations]
+
 
 @dataclass(frozen=True)
 class LoadOptions:

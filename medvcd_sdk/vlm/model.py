@@ -104,7 +104,8 @@ class VLM:
         answers: dict[int, Answer] = {}
         # A search of its own holds many rows for each prompt already.
         searches = make_method(self.wrapped.method if method is None else method).search()
-        for batch in batches(asked, 1 if searches else batch_size):
+        singly = searches or not self.wrapped.adapter.ignores_padding
+        for batch in batches(asked, 1 if singly else batch_size):
             conversations = self.text.conversations([asked[index] for index in batch])
             answers.update(zip(batch, reply(batch, conversations), strict=True))
             if on_progress:

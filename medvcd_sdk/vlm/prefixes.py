@@ -60,10 +60,10 @@ class Prefixes(Store):
         if len(rows) == 1 and end < _WORTH_A_PASS:
             return None
 
-        def key(row: Inputs) -> bytes:
-            return content_key(row["input_ids"][:, :end], media_of(adapter, row))
-
-        keys = {key(row) for row in rows}
+        # Rows often hold the very same pixels, which are then hashed once.
+        media = {tuple(map(id, m.values())): m for m in (media_of(adapter, row) for row in rows)}
+        images = set(map(content_key, media.values()))
+        keys = {content_key(row["input_ids"][:, :end], one) for row in rows for one in images}
         if len(keys) > 1 or any(row["input_ids"].shape[1] <= end for row in rows):
             return None
         prefix = map_tokens(rows[0], names, lambda value: value[:, : end + 1])

@@ -52,7 +52,9 @@ class Replier:
         """The arguments of `generate`, on a cached prefix if the prompts share one."""
         images = [[image for turn in turns for image in turn.images] for turns in conversations]
         if images[0] and Prefixes.serve(self.wrapped) and all(i == images[0] for i in images):
-            rows = [self.encode([turns], new_tokens) for turns in conversations]
+            with self.text.lock:
+                rows = list(map(dict, self.text.prompter.encode_each(conversations)))
+            rows = [self._placed(row, conversations[:1], new_tokens) for row in rows]
             if batch := self.prefixes.batch(self.wrapped, rows):
                 return batch
             if len(rows) == 1:
@@ -60,7 +62,13 @@ class Replier:
         return self.encode(conversations, new_tokens)
 
     def encode(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
-        model, inputs = self.wrapped.adapter.model, self.text.encode(conversations)
+        return self._placed(self.text.encode(conversations), conversations, new_tokens)
+
+    def _placed(
+        self, inputs: dict[str, Any], conversations: Sequence[Conversation], new_tokens: int
+    ) -> dict[str, Any]:
+        """On the model's device, once it is known that they fit and hold their images."""
+        model = self.wrapped.adapter.model
         length = int(real_tokens(inputs).sum(1).max())
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         room = 0 if model.config.is_encoder_decoder else new_tokens

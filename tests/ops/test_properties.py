@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from medvcd_sdk.engine import kernels
 from medvcd_sdk.engine.static import reassign
 from medvcd_sdk.ops.calibration import calibrate, sink_weights
 from medvcd_sdk.ops.clustering import densities, density_peaks, merge_shares
@@ -106,3 +107,11 @@ def test_beams_are_found_where_reassign_puts_them(rounds):
         expected = [(*expected[parent], row) for row, parent in enumerate(parents)]
         assert [memory[place] for place in places] == expected
         assert [place // 3 for place in places] == [0, 0, 0, 1, 1, 1]
+
+
+@given(seeds, st.integers(1, 9), st.integers(1, 12), st.booleans())
+def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias):
+    layer, x = torch.nn.Linear(5, outputs, bias=has_bias).double(), normal(seed, rows, 2, 5)
+    for product in (kernels.weights_first, kernels.one_part_each):
+        torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
+    torch.testing.assert_close(kernels.compilable_product(layer, x), layer(x))

@@ -264,3 +264,10 @@ def test_a_row_that_stops_first_drops_its_padding(vlm, beams):
     asked = [(tiny.picture(), "a"), (tiny.picture(), "bb")]
     found = vlm.ask_batch(asked, stopping_criteria=[first_prompt_stops], num_beams=beams, **SHORT)
     assert [(len(a.token_ids), a.stop_reason) for a in found] == [(1, "stopped"), (6, "length")]
+
+
+def test_a_model_that_padding_upsets_is_asked_singly(vlm, monkeypatch):
+    monkeypatch.setattr(vlm.model.config, "model_type", "kosmos-2")
+    sizes, asked = [], [(tiny.picture(), "a"), (tiny.picture(), "bb")]
+    vlm.ask_batch(asked, on_progress=sizes.append, max_new_tokens=1)
+    assert sizes == [1, 1]

@@ -9,11 +9,10 @@ from hashlib import sha256
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any, cast, get_args
-from unicodedata import normalize
 
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets.options import read_options
-from medvcd_sdk.evaluation.datasets.tables import Row, column_name, read_table
+from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, column_name, read_table
 from medvcd_sdk.evaluation.items import Item, Kind
 
 # For each role, the first of these columns that the file has.
@@ -31,7 +30,7 @@ COLUMNS = {
 PUBLISHED_ROWS = {"phrase_type": "test*", "q_lang": "en"}
 REPORT_REQUEST = "Write the report for this medical image. Give only the report."
 
-_CATEGORIES = {
+MEDHEVAL_CATEGORIES = {
     "type_1": "anatomy",
     "type_2": "measurement",
     "type_3": "symptom",
@@ -118,7 +117,7 @@ def _item(row: Row, roles: dict[str, str], folder: Path, dataset: str) -> Item:
     cell = {role: row.get(roles[role]) if role in roles else None for role in COLUMNS}
     is_report = "report" in roles
     question = _question(cell["question"]) if "question" in roles else REPORT_REQUEST
-    gold = _text(cell["report"]) if is_report else _answer(cell["answer"])
+    gold = cell_text(cell["report"]) if is_report else _answer(cell["answer"])
     options = read_options(cell["options"] or _lettered_cells(row), question)
     if len(options) > len(ascii_lowercase):
         raise InputError(f"{row.where}: {len(options)} options, and the letters end at 26.")
@@ -126,50 +125,43 @@ def _item(row: Row, roles: dict[str, str], folder: Path, dataset: str) -> Item:
         "report" if is_report else _evident_kind(row, gold, options)
     )
     image, sources = _images(cell["image"], folder, ".jpg" if roles["image"] == "img_id" else "")
-    category = _text(cell["category"])
+    category = cell_text(cell["category"])
     return Item(
-        id=_text(cell["id"]),
+        id=cell_text(cell["id"]),
         dataset=dataset,
         image=image,
         question=question,
         gold=_TRUTH.get(gold.lower(), gold) if kind == "yes_no" else gold,
         kind=kind,
         options=options if kind == "choice" else (),
-        category=_CATEGORIES.get(category, category) or None,
+        category=MEDHEVAL_CATEGORIES.get(category, category) or None,
         sources=sources,
         where=row.where,
     )
 
 
-def _text(cell: Any) -> str:
-    if cell is None or cell != cell:  # pandas writes an empty cell as NaN.
-        return ""
-    whole = isinstance(cell, float) and cell.is_integer()
-    return normalize("NFC", str(int(cell) if whole else cell)).replace("\xa0", " ").strip()
-
-
 def _question(cell: Any) -> str:
-    return _IMAGE_SLOT.sub("", _text(cell)).strip().removesuffix(_YES_NO_REQUEST).strip()
+    return _IMAGE_SLOT.sub("", cell_text(cell)).strip().removesuffix(_YES_NO_REQUEST).strip()
 
 
 def _answer(cell: Any) -> str:
     if isinstance(cell, dict):  # PathVQA scores each answer.
         cell = max(cell, key=cell.__getitem__, default="")
-    return ", ".join(map(_text, cell)) if isinstance(cell, list) else _text(cell)
+    return ", ".join(map(cell_text, cell)) if isinstance(cell, list) else cell_text(cell)
 
 
 def _lettered_cells(row: Row) -> list[str]:
     """Options in columns of their own: A, B, C... or option_a, option_b..."""
     cells = []
     for letter in ascii_lowercase:
-        if not (text := _text(row.get(letter, row.get(f"option_{letter}")))):
+        if not (text := cell_text(row.get(letter, row.get(f"option_{letter}")))):
             break
         cells.append(text)
     return cells
 
 
 def _stated_kind(cell: Any, options: tuple[str, ...], row: Row) -> Kind | None:
-    kind = column_name(_text(cell).replace("/", " "))
+    kind = column_name(cell_text(cell).replace("/", " "))
     if kind and kind not in get_args(Kind):
         raise InputError(f"{row.where}: kind must be one of {', '.join(get_args(Kind))}.")
     if kind == "choice" and len(options) < 2:
@@ -197,7 +189,7 @@ def _images(cell: Any, folder: Path, suffix: str) -> tuple[str, tuple[Path | byt
     if isinstance(cell, bytes):
         return sha256(cell).hexdigest()[:16], (cell,)
     cells = cell.split("|") if isinstance(cell, str) else cell if isinstance(cell, list) else [cell]
-    names = [str(name).strip().replace("\\", "/") for name in cells if _text(name)]
+    names = [str(name).strip().replace("\\", "/") for name in cells if cell_text(name)]
     names = [name if Path(name).suffix else name + suffix for name in names]
     return next(iter(names), ""), tuple(folder / name for name in names)
 
@@ -218,7 +210,7 @@ def _matching(
     rows: list[Row], items: list[Item], where: Mapping[str, str], file: str
 ) -> list[Item]:
     def matches(row: Row, item: Item, column: str, pattern: str) -> bool:
-        value = item.kind if column == "kind" else _text(row.get(column))
+        value = item.kind if column == "kind" else cell_text(row.get(column))
         return any(fnmatchcase(value.lower(), each) for each in pattern.lower().split("|"))
 
     pairs = list(zip(rows, items, strict=True))

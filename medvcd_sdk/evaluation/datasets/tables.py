@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from ftfy import guess_bytes
 
@@ -52,6 +53,13 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     return guess_bytes(data)[0].removeprefix("\ufeff")
+
+
+def cell_text(cell: Any) -> str:
+    if cell is None or cell != cell:  # pandas writes an empty cell as NaN, and 3 as 3.0.
+        return ""
+    whole = isinstance(cell, float) and cell.is_integer()
+    return normalize("NFC", str(int(cell) if whole else cell)).replace("\xa0", " ").strip()
 
 
 def column_name(name: str) -> str:
