@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
@@ -17,10 +16,9 @@ from transformers import GenerationMixin, LogitsProcessorList
 from medvcd_sdk.engine import caches
 from medvcd_sdk.engine.branch import BranchRows, branch_inputs
 from medvcd_sdk.engine.carry import Carry, resume
-from medvcd_sdk.engine.compiled import CompiledSteps
 from medvcd_sdk.engine.compiler import Compiler
 from medvcd_sdk.engine.cutoff import Cutoff
-from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products, without_view_tracking
+from medvcd_sdk.engine.decoding import Decoding, Observer
 from medvcd_sdk.engine.request import (
     TAPPED,
     check_call,
@@ -29,17 +27,13 @@ from medvcd_sdk.engine.request import (
     naming_options,
     settle_search,
 )
-from medvcd_sdk.engine.static import appending_in_place
 from medvcd_sdk.engine.step import Kwargs, Stepper
-from medvcd_sdk.engine.tap import Pass, Tap
+from medvcd_sdk.engine.tap import Tap
 from medvcd_sdk.engine.tokens import keep_tokens, media_of, prompt_ids, real_tokens
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import NoImageWarning, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Engine, Method, Need, Prompt, Step
-
-Observer = Callable[[Step, Tensor], None]
-_GROWTH = 64
 
 
 @dataclass(frozen=True)
@@ -77,13 +71,9 @@ class Call:
         self.cutoff = Cutoff(self.method.cutoff, self.adapter.model.dtype)
         self.tap: Tap | None = None
         self.carry: Carry | None = None
-        self.branch: BranchRows | None = None
-        self.compiled: CompiledSteps | None = None
         self.unexpanded: tuple[Tensor, Kwargs] | None = None
         self.cache: Any = None
-        self.prefilling = True
-        self.step: Step
-        """The prompt's."""
+        self.decoding: Decoding
 
     def __enter__(self) -> "Call":
         return self
@@ -91,6 +81,8 @@ class Call:
     def __exit__(self, *_: object) -> None:
         # Hooks form reference cycles, which would hold the cache until a full collection.
         self.twin.release()
+        if hasattr(self, "decoding"):
+            vars(self.decoding).clear()
         vars(self).clear()
 
     @property
@@ -110,7 +102,7 @@ class Call:
             output = self.twin.model.generate(**inputs)
         except _PromptRead:
             output = None
-        if self.prefilling:
+        if self.cache is None:
             raise UnsupportedError(
                 f"{type(self.adapter.model).__name__} decodes in a loop of its own, where "
                 f"{self.method.name} cannot apply."
@@ -173,27 +165,28 @@ class Call:
             setattr(generator, check, naming_options(getattr(generator, check)))
         generator._expand_inputs_for_generation = remember
         generator._prefill = partial(self._prefill, generator, generator._prefill)
-        generator._reorder_cache = self._reorder
 
     def _memories(self) -> list[dict[str, Tensor]]:
         return [memory.other for memory in self.tap.layers] if self.tap else []
 
-    def _install(self, generator: Any) -> None:
-        adapter, method = self.adapter, self.method
-        if method.needs & TAPPED or self.setup.compiler:
+    def _install(self, generator: Any, rows: int) -> Decoding:
+        adapter, method, setup = self.adapter, self.method, self.setup
+        if method.needs & TAPPED or setup.compiler:
             row = method.contrast_row() if Need.CONTRAST_ROW in method.needs else None
             self.tap = Tap(adapter, method, row)
             self.tap.start(self.visual, real_tokens(self.inputs), self.active)
             if self.carry and self.carry.history and self.tap.keeps_history:
                 self.tap.layers = self.carry.history
-        self.stepper = Stepper(adapter, method, generator, self.tap)
-        self.stepper.embeddings = self.carry.embeddings if self.carry else None
-        generator.forward = update_wrapper(partial(self._forward), generator.forward)
-        self.linears = []
-        if not self.untouched:
-            head = generator.get_output_embeddings()
-            self.linears = plain_linears(torch.nn.ModuleList([adapter.decoder, head]))
-            use_few_row_products(self.linears)
+        stepper = Stepper(adapter, method, generator, self.tap)
+        stepper.embeddings = self.carry.embeddings if self.carry else None
+        # A method's own loop tells the observer which rows count.
+        observe = None if method.search() else setup.observe
+        decoding = Decoding(
+            method, stepper, self.cutoff, self.cache, rows, setup.compiler, observe, self.untouched
+        )
+        generator.forward = update_wrapper(partial(decoding.forward), generator.forward)
+        generator._reorder_cache = decoding.reorder
+        return decoding
 
     def _prefill(
         self,
@@ -205,7 +198,6 @@ class Call:
         **options: Any,
     ) -> Any:
         """Read each prompt once, however many beams or samples it has."""
-        self._install(generator)
         self.cutoff.beams = config.num_beams > 1
         if self.given_cache is not None and "cache" not in self.inputs:
             vars(self.given_cache).update(vars(model_kwargs["cache"]))
@@ -214,8 +206,9 @@ class Call:
         if self.cache is None:
             raise UnsupportedError(f"{type(generator).__name__} keeps no standard `cache`.")
         ids, kwargs = self.unexpanded or (input_ids, {})
+        decoding = self.decoding = self._install(generator, len(ids))
         output = prefill(ids, config, model_kwargs | kwargs, **options)
-        self.prefilling, self.rows, step = False, len(ids), self.step
+        decoding.prefilling, step = False, decoding.step
         self._remember_prompt()
         if self.method.needs and not self.active.all():
             self.cutoff.active = self.active
@@ -227,11 +220,11 @@ class Call:
                     return tensor
                 return torch.unflatten(tensor, 0, (len(ids), -1))[rows].flatten(0, 1)
 
-            self._reorder(self.cache, rows)
+            decoding.reorder(self.cache, rows)
             output = tree_map_only(Tensor, spread, output)
             step = Step(**tree_map_only(Tensor, spread, vars(step)))
         if self.prompt_only:
-            self.step = step
+            decoding.step = step
             updated = generator._update_model_kwargs_for_generation(
                 output, model_kwargs, is_encoder_decoder=generator.config.is_encoder_decoder
             )
@@ -242,11 +235,11 @@ class Call:
             raise _PromptRead
         if Need.BRANCH in self.method.needs:
             step = replace(step, contrast=self._start_branch())
-        self.output = output
-        return self._publish(output, step, self.method.score(step))
+        decoding.output = output
+        return decoding.publish(output, step, self.method.score(step))
 
     def _remember_prompt(self) -> None:
-        tap, embeddings = self.tap, self.stepper.embeddings
+        tap, embeddings = self.tap, self.decoding.stepper.embeddings
         media = media_of(self.adapter, self.inputs)
         self.cache.medvcd_carry = Carry(
             ids=prompt_ids(self.inputs)[:, :-1],
@@ -271,102 +264,12 @@ class Call:
         with Call(reader, prompt_only=True) as call:
             call.generate(branch_inputs(call.adapter, self.method.branch(prompt), inputs))
             length = caches.length_of(call.cache)
-            self.branch = BranchRows(call.next_inputs, length, self.stepper.prefix)
-            caches.append_rows(self.cache, call.cache)
-            logits: Tensor = call.step.logits
-        if self.tap:
-            self.tap.take(torch.arange(self.rows).repeat(2))
-            steered = torch.arange(2 * self.rows, device=logits.device) < self.rows
-            self.tap.shared.other["active"] = steered & self.tap.shared.other.get("active", True)
-        return logits
-
-    def _forward(self, **inputs: Any) -> Any:
-        count = self.stepper.tokens(inputs).shape[1]
-        length = (self.compiled.length if self.compiled else caches.length_of(self.cache)) + count
-        if self.prefilling:
-            self.prompt_length = length
-            if self.tap:
-                self.tap.check_prompt(length)
-        index = length - self.prompt_length
-        if self.branch:
-            inputs = self.branch.join(inputs, index, length)
-        if self.setup.compiler and not self.prefilling:
-            self.compiled = self.compiled or CompiledSteps(
-                self.setup.compiler,
-                self.stepper,
-                self.cache,
-                self.linears,
-                self._decode,
-                self.output,
-            )
-            return self._publish(*self.compiled.step(inputs, index))
-        device = self.stepper.tokens(inputs).device
-        now = Pass(torch.tensor(length - 1, device=device), length, self.method.refreshes(index))
-        if self.prefilling:
-            mask = inputs.get(f"{self.stepper.prefix}attention_mask")
-            shape = self.stepper.tokens(inputs).shape[:2]
-            now.real = torch.ones(shape, device=device) if mask is None else mask[:, -count:]
-        if self.tap:
-            now.length += self.tap.queries - 1
-            if now.length > self.tap.capacity:
-                self.tap.resize(now.length + _GROWTH)
-        with ExitStack() as stack:
-            stack.enter_context(caches.forgetting_contrast_row(self.cache, self.tap))
-            if not self.untouched:
-                stack.enter_context(without_view_tracking())
-            if self.prefilling:
-                output, self.step = self.stepper.run(inputs, now, torch.tensor(0, device=device))
-                return output
-            if not self.untouched:
-                layers = caches.self_attention_cache(self.cache).layers
-                stack.enter_context(appending_in_place(layers, own=index > 1))
-            return self._publish(*self._decode(inputs, now, torch.tensor(index, device=device)))
-
-    def _decode(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Step, Tensor]:
-        """A whole decoding step. This is what `compile=True` compiles."""
-        output, step = self.stepper.run(inputs, now, index)
-        if self.branch:
-            logits, contrast = step.logits.chunk(2)
-            early = None if step.early is None else step.early.chunk(2)[0]
-            step = Step(index, logits, contrast, early)
-        return output, step, self.method.score(step)
-
-    def _publish(self, output: Any, step: Step, scored: Tensor) -> Any:
-        """Give `generate` the output that the bare model would, but for the logits."""
-        if (active := self.cutoff.active) is not None:
-            scored = scored.where(active.to(scored.device).unsqueeze(1), step.logits)
-        self.cutoff.step, self.cutoff.scored = step, scored
-        if self.setup.observe and not self.method.search():
-            self.setup.observe(step, scored)
-        output.logits = scored.unsqueeze(1)
-        for name in ("hidden_states", "decoder_hidden_states"):
-            if states := output.get(name):
-                tokens = slice(-1 if self.stepper.row else None)
-                output[name] = tuple(s[: len(scored), tokens] for s in states)
-        return output
-
-    def _reorder(self, cache: Any, rows: Tensor) -> Any:
-        """Make the cache, and all that the call keeps beside it, hold these rows."""
-        before, self.rows = self.rows, len(rows)
-        if rows.tolist() == list(range(before)):
-            return cache
-        if (active := self.cutoff.active) is not None:
-            self.cutoff.active = active[rows.to(active.device)]
-        if self.branch:
-            rows = torch.cat([rows, rows + before])
-        if self.compiled:
-            self.compiled.reorder(rows)
-            return cache
-        cache.reorder_cache(rows)
-        if self.tap:
-            self.tap.take(rows)
-        return cache
+            rows = BranchRows(call.next_inputs, length, self.decoding.stepper.prefix)
+            self.decoding.add_branch(rows, call.cache)
+            return call.decoding.step.logits
 
     def _hand_back(self, output: Any, arguments: Kwargs) -> None:
-        if self.compiled:
-            self.compiled.write_back()
-        if self.branch:
-            self.cache.reorder_cache(torch.arange(self.rows))
+        self.decoding.finish()
         sequences = getattr(output, "sequences", output)
         if self.repadded and sequences is not None:
             prompt = arguments["input_ids"]

@@ -11,8 +11,9 @@ from typing import Any, NoReturn, Self, TypeVar
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from medvcd_sdk.engine.call import Call, Observer, Setup, read_prompt
+from medvcd_sdk.engine.call import Call, Setup, read_prompt
 from medvcd_sdk.engine.compiler import Compiler
+from medvcd_sdk.engine.decoding import Observer
 from medvcd_sdk.engine.dual import Scores, decide, similarities
 from medvcd_sdk.engine.encodings import EncodingCache
 from medvcd_sdk.engine.request import check_model
