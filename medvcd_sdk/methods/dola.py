@@ -1,6 +1,7 @@
 """Decoding by Contrasting Layers (Chuang et al., arXiv 2309.03883)."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.ops import MASKED
+from medvcd_sdk.ops.contrast import plausible
 from medvcd_sdk.plugin.method import Method, Need, Step
 
 _WIDEST_SPAN = 20
@@ -81,3 +83,10 @@ class DoLa(Method):
         final, early = step.logits.log_softmax(-1), step.early.log_softmax(-1)
         farthest = divergence(final.unsqueeze(1), early).argmax(1)
         return final - early.take_along_dim(farthest.view(-1, 1, 1), 1).squeeze(1)
+
+    def log_probabilities(self, step: Step, scored: Tensor) -> Tensor:
+        """The score is a ratio, which rare tokens win. So it shares out only the plausible mass."""
+        own = step.logits.log_softmax(-1)
+        kept = plausible(own, self.plausibility or sys.float_info.min)
+        mass = own.where(kept, -torch.inf).logsumexp(-1, keepdim=True)
+        return (scored.where(kept, -torch.inf).log_softmax(-1) + mass).where(kept, own)

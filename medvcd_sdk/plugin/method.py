@@ -182,6 +182,10 @@ class Method:
         """The logits that the search sees."""
         return step.logits
 
+    def log_probabilities(self, step: Step, scored: Tensor) -> Tensor:
+        """What an Answer reports, from the result of `score`. No token's is cut off."""
+        return scored.log_softmax(-1)
+
     def search(self) -> Callable[..., Any] | None:
         """A decoding loop of its own. It takes an Engine, then `custom_generate`'s arguments."""
         return None

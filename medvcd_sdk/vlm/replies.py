@@ -123,7 +123,7 @@ class Replier:
             with self.text.lock:
                 criterion = StopStringCriteria(self.text.prompter.tokenizer, stops)
             settings["stopping_criteria"] = [*(settings.get("stopping_criteria") or []), criterion]
-        trace = Trace(len(conversations))
+        trace = Trace(len(conversations), self.wrapped.method)
         arguments = self.inputs(conversations, most) | trace.arguments(settings)
         with _sampling(seed) if settings["do_sample"] else torch.no_grad():
             output = self.wrapped.generate(**arguments)

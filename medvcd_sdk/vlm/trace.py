@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from medvcd_sdk.plugin.method import Step
+from medvcd_sdk.plugin.method import Method, Step
 
 
 class Evidence(NamedTuple):
@@ -16,8 +16,8 @@ class Evidence(NamedTuple):
 
 
 class Trace:
-    def __init__(self, prompts: int) -> None:
-        self.prompts = prompts
+    def __init__(self, prompts: int, method: Method) -> None:
+        self.prompts, self.method = prompts, method
         self.start: int | None = None
         """The column of the first new token."""
         self.first: Tensor
@@ -47,7 +47,7 @@ class Trace:
         return [self._seen[prompt, hash(tuple(tokens[: n + 1]))] for n in range(len(tokens))]
 
     def _on_step(self, step: Step, scored: Tensor) -> None:
-        self._scored = scored.log_softmax(-1)
+        self._scored = self.method.log_probabilities(step, scored)
         self._dependence = None
         if step.contrast is not None:
             self._dependence = step.logits.log_softmax(-1) - step.contrast.log_softmax(-1)

@@ -11,6 +11,7 @@ import torch
 
 from medvcd_sdk import MedVCDError, Question, load
 from medvcd_sdk.errors import CheckpointError, InputError, NoImageWarning, OptionError
+from medvcd_sdk.methods.dola import DoLa
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.vlm.choices import spellings
 from medvcd_sdk.vlm.model import ABSTENTION
@@ -271,3 +272,12 @@ def test_a_model_that_padding_upsets_is_asked_singly(vlm, monkeypatch):
     sizes, asked = [], [(tiny.picture(), "a"), (tiny.picture(), "bb")]
     vlm.ask_batch(asked, on_progress=sizes.append, max_new_tokens=1)
     assert sizes == [1, 1]
+
+
+def test_dolas_probabilities_are_not_won_by_implausible_tokens(vlm):
+    plain, strict = (
+        vlm.ask(tiny.picture(), "Why?", method=method, max_new_tokens=1)
+        for method in ("plain", DoLa(plausibility=1))
+    )
+    assert strict.token_ids == plain.token_ids
+    assert strict.probabilities == pytest.approx(plain.probabilities, abs=1e-5)
