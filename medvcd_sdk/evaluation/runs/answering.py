@@ -98,10 +98,12 @@ class Job:
         """
         if len(self.plan.arms) == 1:
             return 0.0
+        sharing = 1 if self.unit.condition.per_question else sum(map(len, self.unit.batches))
         start = perf_counter()
         with suppress(*_BAD_ITEM):  # The real call reports it, for the item at fault.
-            vlm.ask_batch([self._question(vlm, images, item)], method="plain", max_new_tokens=1)
-        sharing = 1 if self.unit.condition.per_question else sum(map(len, self.unit.batches))
+            # It takes two questions to have a short prefix kept.
+            questions = [self._question(vlm, images, item)] * min(sharing, 2)
+            vlm.ask_batch(questions, method="plain", max_new_tokens=1)
         return (perf_counter() - start) / sharing
 
     def _ask(
