@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from medvcd_sdk.engine import caches
 from medvcd_sdk.engine.branch import BranchRows
 from medvcd_sdk.engine.compiled import CompiledSteps
 from medvcd_sdk.engine.compiler import Compiler
 from medvcd_sdk.engine.cutoff import Cutoff
-from medvcd_sdk.engine.kernels import plain_linears, use_few_row_products, without_view_tracking
+from medvcd_sdk.engine.kernels import (
+    plain_linears,
+    skipping_padding,
+    use_few_row_products,
+    without_view_tracking,
+)
 from medvcd_sdk.engine.static import appending_in_place
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.tap import Pass
@@ -87,12 +93,25 @@ class Decoding:
             if not self.untouched:
                 stack.enter_context(without_view_tracking())
             if self.prefilling:
+                self._skip_padding(stack, now.real)
                 output, self.step = self.stepper.run(inputs, now, torch.tensor(0, device=device))
                 return output
             if not self.untouched:
                 layers = caches.self_attention_cache(self.cache).layers
                 stack.enter_context(appending_in_place(layers, own=index > 1))
             return self.publish(*self._decode(inputs, now, torch.tensor(index, device=device)))
+
+    def _skip_padding(self, stack: ExitStack, real: Tensor | None) -> None:
+        # Cross-attention projects the image too, whose shape could match the prompt's by chance.
+        adapter = self.stepper.adapter
+        if (
+            self.linears
+            and real is not None
+            and not real.all()
+            and not adapter.image_in_cross_attention
+        ):
+            real = pad(real.bool().cpu(), (0, int(bool(self.stepper.row))), value=True)
+            stack.enter_context(skipping_padding(self.linears, real))
 
     def _decode(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Step, Tensor]:
         """A whole decoding step. This is what `compile=True` compiles."""

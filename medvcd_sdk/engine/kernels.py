@@ -6,7 +6,8 @@ one, and other forms of the product do not. They are timed once a process, on th
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import accumulate
 
@@ -92,6 +93,28 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
 
     for layer in linears:
         vars(layer)["forward"] = partial(forward, layer)
+
+
+@contextmanager
+def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> Iterator[None]:
+    """For one pass, multiply only the tokens that are `real`: (batch, tokens), bool."""
+    places = real.flatten().nonzero().flatten()
+
+    def forward(whole: Product, x: Tensor) -> Tensor:
+        if x.shape[:-1] != real.shape:
+            return whole(x)
+        product = whole(x.flatten(0, 1).index_select(0, places))
+        spread = product.new_zeros(real.numel(), product.shape[1]).index_copy_(0, places, product)
+        return spread.view(*real.shape, -1)
+
+    before = [layer.forward for layer in linears]
+    for layer, whole in zip(linears, before, strict=True):
+        vars(layer)["forward"] = partial(forward, whole)
+    try:
+        yield
+    finally:
+        for layer, whole in zip(linears, before, strict=True):
+            vars(layer)["forward"] = whole
 
 
 def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from medvcd_sdk import MedVCD, MedVCDError, wrap
+from medvcd_sdk.engine import kernels
 from medvcd_sdk.errors import InputError, NoImageWarning, NumericalError, UnsupportedError
 from medvcd_sdk.testing import check_adapter, check_method
 from medvcd_sdk.testing.probes import leaving_no_trace
@@ -306,3 +307,11 @@ def test_placeholders_without_pixels_are_refused(model):
     second = run(wrap(model), more, cache=first.cache)
     with pytest.raises(InputError, match="all its images"):
         run(wrap(model, "m3id"), {"input_ids": second.sequences}, cache=second.cache)
+
+
+@pytest.mark.parametrize("method", ["medvcd", "pai"])
+def test_products_that_skip_padding_change_no_row(model, method, monkeypatch):
+    inputs = tiny.batch([tiny.prompt(2), tiny.prompt(9, images=2, seed=1)])
+    expected = run(wrap(model, method), inputs, num_beams=2)
+    monkeypatch.setattr(kernels, "_SMALLEST_WEIGHT", 1)
+    assert_close(logits(run(wrap(model, method), inputs, num_beams=2)), logits(expected))
