@@ -88,10 +88,15 @@ def run(
 ) -> None:
     """Answer a dataset with each model and method. torchrun shards it over GPUs."""
     experiment = read_experiment(context.params)
-    from medvcd_sdk.evaluation.runs.runner import run_experiment
+    from medvcd_sdk.evaluation.runs.starting import run_experiment
 
-    with progress() as on_progress:
-        result = run_experiment(experiment, out, on_progress=on_progress)
+    with progress() as counter:
+        result = run_experiment(
+            experiment,
+            out,
+            on_progress=counter("answers"),
+            on_retrieval=counter("images read for retrieval"),
+        )
     failed = sum(bool(record.error) for record in result.records)
     if result.records and failed == len(result.records):
         raise MedVCDError(f"Every answer in {out} failed. The first: {result.records[0].error}")
@@ -137,28 +142,35 @@ def read_experiment(given: dict[str, Any]) -> "Experiment":
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. In a log, or beside other workers, a line now and then."""
+def progress() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
+    """Makes named counters: a bar on a terminal, or else a line now and then."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
-    from transformers.utils.logging import disable_progress_bar
 
     from medvcd_sdk.evaluation.runs.writing import Worker
 
     console, worker = Console(stderr=True), Worker.from_environment()
-    drawn = console.is_terminal and worker.count == 1
-    disable_progress_bar()  # Its bars would fight ours, and litter a log.
+    drawn = console.is_terminal and worker.count == 1  # Workers would draw over each other.
+    name = f"worker {worker.rank}: " if worker.count > 1 else ""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not drawn, speed_estimate_period=900) as bar:
-        task, logged = bar.add_task("Answering", total=None), -float("inf")
-        name = f"worker {worker.rank}: " if worker.count > 1 else ""
+    bars = Progress(*columns, console=console, disable=not drawn, speed_estimate_period=900)
+
+    def counter(what: str) -> Callable[[int, int], None]:
+        task, logged = bars.add_task(what.capitalize(), visible=False), -float("inf")
 
         def update(made: int, total: int) -> None:
-            nonlocal logged
-            bar.update(task, completed=made, total=total)
-            if not drawn and (made == total or time.monotonic() - logged > _LOG_EVERY_SECONDS):
-                logged, left = time.monotonic(), bar.tasks[0].time_remaining
-                eta = f", {timedelta(seconds=left)} left" if left else ""
-                print(f"{name}{made} of {total} answers{eta}", file=sys.stderr)
+            from transformers.utils.logging import disable_progress_bar
 
-        yield update
+            nonlocal logged
+            if not made:
+                disable_progress_bar()  # Its bars would fight ours, and litter a log.
+            bars.update(task, completed=made, total=total, visible=True)
+            if not drawn and (made == total or time.monotonic() - logged > _LOG_EVERY_SECONDS):
+                logged, left = time.monotonic(), bars.tasks[task].time_remaining
+                eta = f", {timedelta(seconds=left)} left" if left else ""
+                print(f"{name}{made} of {total} {what}{eta}", file=sys.stderr)
+
+        return update
+
+    with bars:
+        yield counter

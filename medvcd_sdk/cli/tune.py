@@ -49,9 +49,9 @@ def tune(
     experiment = shared.read_experiment(context.params)
     from medvcd_sdk.evaluation import tuning
 
-    with shared.progress() as on_progress:
+    with shared.progress() as counter:
         found = tuning.tune(
-            experiment, out, metric=metric, max_risk=max_risk, on_progress=on_progress
+            experiment, out, metric=metric, max_risk=max_risk, on_progress=counter("answers")
         )
     print(_summary(found, out) if found else f"The last worker to finish will write {out}.")
 
@@ -67,5 +67,6 @@ def _summary(found: dict[str, Any], out: Path) -> str:
     return (
         f"Best: {found['label']}, with {found['metric']} "
         f"{found['validation'][found['label']]:.3f}{plain}.\n{threshold}\n"
-        f"These figures flatter the winner. Measure it with: medvcd run --methods {out} --part test"
+        "These figures flatter the winner. To measure it, give `medvcd run` the same model and "
+        f"data, with --methods {out} --part test."
     )

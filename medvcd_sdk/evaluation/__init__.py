@@ -7,14 +7,14 @@ if TYPE_CHECKING:
     from medvcd_sdk.evaluation.datasets.reading import read_items as read_items
     from medvcd_sdk.evaluation.runs.config import Experiment as Experiment
     from medvcd_sdk.evaluation.runs.folder import read_run as read_run
-    from medvcd_sdk.evaluation.runs.runner import run_experiment as run_experiment
+    from medvcd_sdk.evaluation.runs.starting import run_experiment as run_experiment
     from medvcd_sdk.evaluation.tuning import tune as tune
 
 _HOMES = {
     "Experiment": "runs.config",
     "read_items": "datasets.reading",
     "read_run": "runs.folder",
-    "run_experiment": "runs.runner",
+    "run_experiment": "runs.starting",
     "tune": "tuning",
 }
 __all__ = list(_HOMES)

@@ -1,6 +1,5 @@
 """Another system's answers, read as the records that a run writes."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import Any, cast, get_args
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.options import read_options
-from medvcd_sdk.evaluation.datasets.reading import MEDHEVAL_CATEGORIES
+from medvcd_sdk.evaluation.datasets.reading import MEDHEVAL_CATEGORIES, unique_ids
 from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, read_table
-from medvcd_sdk.evaluation.items import Item, Kind, Record
+from medvcd_sdk.evaluation.items import Item, Kind, Record, item_fields
 from medvcd_sdk.evaluation.metrics.replies import words
 
 # For each role, the first of these columns that the file has. "answer" can be either side.
@@ -43,8 +42,14 @@ def read_answers(
     if {"format", "id", "method", "family"} <= rows[0].keys() and path.suffix == ".jsonl":
         return [_own_record(row) for row in rows]
     roles = _find_roles({column for row in rows for column in row}, path.name, items is None)
-    records = _numbered(rows, [_record(row, roles, name or path.stem) for row in rows])
-    return list(records if items is None else _joined(rows, list(records), items))
+    arms: dict[tuple[object, ...], list[tuple[Row, Record]]] = {}
+    for row in rows:
+        record = _record(row, roles, name or path.stem)
+        arms.setdefault(record.key[:-1], []).append((row, record))
+    numbered = (list(_numbered(arm)) for arm in arms.values())
+    if items is None:
+        return [record for arm in numbered for _, record in arm]
+    return [record for arm in numbered for record in _joined(arm, items)]
 
 
 def _own_record(row: Row) -> Record:
@@ -123,46 +128,29 @@ def _kind(stated: str, gold: str, options: tuple[str, ...]) -> Kind:
     return cast(Kind, _KINDS.get("_".join(words(stated)), evident))
 
 
-def _numbered(rows: list[Row], records: list[Record]) -> Iterator[Record]:
-    """Ids as the dataset reader gives them: the position if there is none, "0#2" for a repeat."""
-    uses: Counter[tuple[object, ...]] = Counter()
-    asked: set[tuple[object, ...]] = set()
-    for row, record in zip(rows, records, strict=True):
-        arm = record.key[:-1]
-        case = (record.key, record.image, record.question)
+def _numbered(arm: list[tuple[Row, Record]]) -> Iterator[tuple[Row, Record]]:
+    """With ids as the dataset reader gives them."""
+    asked: set[tuple[str, str, str]] = set()
+    for (row, record), unique in zip(arm, unique_ids(each.id for _, each in arm), strict=True):
+        case = (record.id, record.image, record.question)
         if record.id and case in asked:
             raise InputError(f"{row.where} answers an earlier row's item again. Keep one of them.")
         asked.add(case)
-        key = record.id or str(uses[arm])
-        uses.update([arm, (*arm, key)])
-        repeat = uses[(*arm, key)]
-        yield replace(record, id=key if repeat == 1 else f"{key}#{repeat}")
+        yield row, replace(record, id=unique)
 
 
-def _joined(rows: list[Row], records: list[Record], items: Sequence[Item]) -> Iterator[Record]:
+def _joined(arm: list[tuple[Row, Record]], items: Sequence[Item]) -> Iterator[Record]:
     by_id = {item.id: item for item in items}
-    arms: dict[tuple[object, ...], dict[str, Record]] = {}
-    for row, record in zip(rows, records, strict=True):
+    for row, record in arm:
         item = by_id.get(record.id)
         if item is None or not _same_question(record, item):
             raise InputError(
                 f"{row.where}: the dataset has {'another question' if item else 'no item'} under "
                 "this id. Give the very file that these answers were made from."
             )
-        arms.setdefault(record.key[:-1], {})[record.id] = record
-    for answers in arms.values():
-        blank = replace(
-            next(iter(answers.values())),
-            reply="",
-            choices=None,
-            confidence=None,
-            error="No answer.",
-        )
-        for item in items:
-            shared = ("id", "dataset", "image", "kind", "question", "gold", "options", "category")
-            yield replace(
-                answers.get(item.id, blank), **{key: getattr(item, key) for key in shared}
-            )
+    answers = {record.id: record for _, record in arm}
+    blank = replace(arm[0][1], reply="", choices=None, confidence=None, error="No answer.")
+    return (replace(answers.get(item.id, blank), **item_fields(item)) for item in items)
 
 
 def _same_question(record: Record, item: Item) -> bool:

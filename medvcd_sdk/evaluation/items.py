@@ -1,12 +1,12 @@
 """What is asked (`Item`) and what is kept of each answer (`Record`)."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from hashlib import sha256
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from medvcd_sdk.errors import InputError
 
@@ -15,6 +15,9 @@ from medvcd_sdk.errors import InputError
 FORMAT = 1
 
 Kind = Literal["yes_no", "choice", "open", "report"]
+Key = TypeVar("Key", bound=Hashable)
+# The fields of an item that its records repeat.
+_ITEM_FIELDS = ("id", "dataset", "image", "kind", "question", "gold", "options", "category")
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,17 @@ class Record:
 
 
 _RECORD_FIELDS = tuple(each.name for each in fields(Record))
+
+
+def item_fields(source: Item | Record) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in _ITEM_FIELDS}
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    groups: dict[Key, list[Record]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return groups
 
 
 def check_format(number: object) -> None:

@@ -1,29 +1,26 @@
 """Scores for run folders and answer files. No model is loaded unless a metric is asked for."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation.answer_files import read_answers
-from medvcd_sdk.evaluation.datasets.reading import read_items
-from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.gathering import gather
+from medvcd_sdk.evaluation.items import Record, grouped
 from medvcd_sdk.evaluation.metrics import closed, medheval
-from medvcd_sdk.evaluation.metrics.pairs import Pair, Part, Track
+from medvcd_sdk.evaluation.metrics.pairs import Pair, Part, Track, untracked
 from medvcd_sdk.evaluation.metrics.replies import final_answer
 from medvcd_sdk.evaluation.metrics.selection import Metrics
 from medvcd_sdk.evaluation.metrics.statistics import Estimate, Statistic, bootstrap, ratio
-from medvcd_sdk.evaluation.runs.folder import read_run
 
 MAX_TEXT_LENGTH = 30_000  # ROUGE-L and METEOR take time in the product of the two lengths.
 ARM_FIELDS = ("model", "dataset", "method", "seed", "condition", "search")
 
 Section = Literal["closed", "open"]
 SECTIONS: tuple[Section, ...] = ("closed", "open")
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -101,11 +98,21 @@ def score(
     *paths: str | Path,
     data: str | Path | None = None,
     metrics: Metrics | None = None,
-    track: Track = lambda pairs, description: pairs,
+    track: Track = untracked,
 ) -> Scores:
     """Scores run folders and answer files. `data` is the dataset that the answer files answer."""
+    records, notes = gather([Path(path).expanduser() for path in paths], data)
+    return score_records(records, metrics, track, notes)
+
+
+def score_records(
+    records: Sequence[Record],
+    metrics: Metrics | None = None,
+    track: Track = untracked,
+    notes: Sequence[str] = (),
+) -> Scores:
     metrics = metrics or Metrics()
-    records, notes = _read([Path(path) for path in paths], data)
+    records, counted = _scorable(records)
     asked = within(records, "closed")
     marks: dict[Hashable, closed.Mark] = {record.key: closed.mark(record) for record in asked}
     theirs: dict[Hashable, bool] = {}
@@ -117,18 +124,11 @@ def score(
     yes_no = [mark for mark in marks.values() if mark.is_yes_no]
     if yes_no and all(mark.yes_probability is None for mark in yes_no):
         missing["auroc"] = "It needs scores: add a yes_probability column. auroc_hard needs none."
-    return Scores(records, marks, theirs, parts, missing, notes)
+    return Scores(records, marks, theirs, parts, missing, [*notes, *counted])
 
 
 def within(records: Iterable[Record], section: Section) -> list[Record]:
     return [record for record in records if closed.is_closed(record) == (section == "closed")]
-
-
-def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
-    groups: dict[Key, list[Record]] = {}
-    for record in records:
-        groups.setdefault(key(record), []).append(record)
-    return groups
 
 
 def images_of(records: Iterable[Record]) -> list[Hashable]:
@@ -150,19 +150,16 @@ def _pair(record: Record) -> Pair:
     return Pair(record.question, "" if record.error else final_answer(record.reply), record.gold)
 
 
-def _read(paths: list[Path], data: str | Path | None) -> tuple[list[Record], list[str]]:
-    items = read_items(data) if data else None
-    records, notes = [], []
-    for path in paths:
-        if path.is_dir():
-            run = read_run(path)
-            records += run.records
-            if run.missing:
-                notes.append(f"{path} is unfinished: {run.missing} answers are still to come.")
-        else:
-            namesakes = sum(other.stem == path.stem for other in paths) > 1
-            records += read_answers(path, items, str(path) if namesakes else None)
-    _check(records)
+def _scorable(records: Sequence[Record]) -> tuple[list[Record], list[str]]:
+    if not records:
+        raise InputError("There are no answers to score yet. Resume the run.")
+    for record in records:
+        if max(len(record.reply), len(record.gold)) > MAX_TEXT_LENGTH:
+            raise InputError(
+                f"{record.model} with {record.method} has a reply or reference of over "
+                f"{MAX_TEXT_LENGTH:,} characters. Shorten it; in a CSV file, look for an "
+                "unmatched quote."
+            )
     scorable = [record for record in records if record.gold.strip()]
     if not scorable:
         raise InputError("There is no answer with a reference to score.")
@@ -173,15 +170,4 @@ def _read(paths: list[Path], data: str | Path | None) -> tuple[list[Record], lis
             not each.image for each in scorable
         ),
     }
-    return scorable, notes + [f"{what}: {count}." for what, count in counts.items() if count]
-
-
-def _check(records: list[Record]) -> None:
-    for (model, _, method, *_), same in grouped(records, lambda record: record.key).items():
-        if len(same) > 1:
-            raise InputError(f"{model} with {method} answers an item twice. Give each arm once.")
-        if max(map(len, (same[0].reply, same[0].gold))) > MAX_TEXT_LENGTH:
-            raise InputError(
-                f"{model} with {method} has a reply or reference of over {MAX_TEXT_LENGTH:,} "
-                "characters. Shorten it; in a CSV file, look for an unmatched quote."
-            )
+    return scorable, [f"{what}: {count}." for what, count in counts.items() if count]

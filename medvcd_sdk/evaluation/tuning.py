@@ -1,22 +1,20 @@
 """Choosing a method's settings and an abstention threshold on a validation split."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from medvcd_sdk.errors import OptionError
-from medvcd_sdk.evaluation.adversarial import make_conditions
-from medvcd_sdk.evaluation.items import FORMAT
+from medvcd_sdk.evaluation.items import FORMAT, grouped
 from medvcd_sdk.evaluation.metrics.closed import Mark
 from medvcd_sdk.evaluation.metrics.statistics import evaluate, risk_coverage
-from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
 from medvcd_sdk.evaluation.runs.config import Experiment
-from medvcd_sdk.evaluation.runs.runner import Progress, plan_run, run_plan
+from medvcd_sdk.evaluation.runs.starting import plan_run
 from medvcd_sdk.evaluation.runs.writing import write_json, writing_to
-from medvcd_sdk.evaluation.scoring import Scores, Section, grouped, score, within
-from medvcd_sdk.plugin.registry import unknown
+from medvcd_sdk.evaluation.scoring import Scores, Section, score_records, within
 
 # The metric, and the kind of question that it scores.
 METRICS: dict[str, Section] = {
@@ -40,7 +38,7 @@ def tune(
     *,
     metric: str | None = None,
     max_risk: float = 0.2,
-    on_progress: Progress | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any] | None:
     """Write the best of the experiment's methods to `out`, and return what was written.
 
@@ -48,21 +46,26 @@ def tune(
     that finishes before the others returns None.
     """
     out = Path(out).expanduser()
-    if out.suffix != ".json":
-        raise OptionError(f"{out} must end in .json, which is how `wrap` knows a settings file.")
+    _check_destination(out)
     if not 0 < max_risk < 1:
         raise OptionError(f"max_risk={max_risk} is outside (0, 1); for 20% pass 0.2.")
     experiment = _for_tuning(experiment)
     folder = out.with_suffix(".run")
     plan = plan_run(experiment, folder)
+    if len(experiment.models) * len(experiment.seeds) * len(plan.conditions) > 1:
+        raise OptionError("Tune one model at a time, under one seed and one condition.")
     metric = _checked(metric, {item.kind for each in plan.selections for item in each.items})
-    run = run_plan(plan, folder, on_progress=on_progress)
+    from medvcd_sdk.evaluation.runs.runner import run_plan
+
+    run = run_plan(plan, folder, on_progress)
     if run.missing:
         return None
-    scores = score(folder)
+    # The threshold needs the closed answers. The open ones are slow to score.
+    needed = run.records if METRICS[metric] == "open" else within(run.records, "closed")
+    scores = score_records(needed)
     values = _values(scores, metric)
-    candidates = make_arms(experiment.model_copy(update={"controls": False}))
-    best = max(candidates, key=lambda arm: values[arm.label])
+    best = max((arm for arm in plan.arms if arm.listed), key=lambda arm: values[arm.label])
+    control = next((arm.label for arm in plan.arms if arm.is_control_of(best)), "")
     records = within((each for each in scores.records if each.method == best.label), "closed")
     settings = {
         "format": FORMAT,
@@ -72,7 +75,7 @@ def tune(
         **choose_threshold(scores.marked(records), max_risk),
         "label": best.label,
         "metric": metric,
-        "plain": values.get(_control(best, plan.arms)),
+        "plain": values.get(control),
         "validation": values,
         "run": {key: run.manifest["settings"][key] for key in ("models", "datasets", "prompts")},
         "tuned_on": sorted({image for each in plan.selections for image in each.images}),
@@ -99,6 +102,18 @@ def choose_threshold(marks: Sequence[Mark], max_risk: float) -> dict[str, float 
     return found | {"max_risk": max_risk}
 
 
+def _check_destination(out: Path) -> None:
+    """Only an earlier result is replaced: datasets end in .json too."""
+    if out.suffix != ".json":
+        raise OptionError(f"{out} must end in .json, which is how `wrap` knows a settings file.")
+    try:
+        replaceable = not out.exists() or "tuned_on" in json.loads(out.read_bytes())
+    except (OSError, ValueError, TypeError):
+        replaceable = False
+    if not replaceable:
+        raise OptionError(f"{out} exists, and `tune` did not write it. Choose another --out.")
+
+
 def _for_tuning(experiment: Experiment) -> Experiment:
     settings = experiment.model_dump(exclude={"methods"}, exclude_unset=True)
     methods = experiment.methods if "methods" in experiment.model_fields_set else ["medvcd"]
@@ -106,8 +121,6 @@ def _for_tuning(experiment: Experiment) -> Experiment:
         methods = [SWEEPS.get(each, each) if isinstance(each, str) else each for each in methods]
     settings["datasets"] = [{"part": "dev"} | dataset for dataset in settings["datasets"]]
     tuning = Experiment(**settings, methods=methods)
-    if len(tuning.models) * len(tuning.seeds) * len(make_conditions(tuning.conditions)) > 1:
-        raise OptionError("Tune one model at a time, under one seed and one condition.")
     if tuning.retrieval:
         raise OptionError("A settings file cannot hold retrieval. Compare values of k in a run.")
     if any(dataset.part == "test" for dataset in tuning.datasets):
@@ -119,7 +132,7 @@ def _checked(metric: str | None, kinds: set[str]) -> str:
     sections = {"closed" if kind in ("yes_no", "choice") else "open" for kind in kinds}
     metric = metric or ("accuracy" if "closed" in sections else "rouge_l")
     if metric not in METRICS:
-        raise unknown("metric", metric, METRICS)
+        raise OptionError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     if METRICS[metric] not in sections:
         raise OptionError(f"{metric} scores {METRICS[metric]} questions, and there are none.")
     return metric
@@ -138,7 +151,3 @@ def _values(scores: Scores, metric: str) -> dict[str, float]:
             )
         values[label] = value
     return values
-
-
-def _control(arm: Arm, arms: Sequence[Arm]) -> str:
-    return next((other.label for other in arms if other.is_control_of(arm)), "")

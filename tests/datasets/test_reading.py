@@ -182,3 +182,12 @@ def test_the_real_files(shared_data):
     assert kinds(rad) == {"yes_no": 251, "open": 200}
     assert kinds(read_items(shared_data / "iu-xray/iuxray_test.jsonl")) == {"yes_no": 2573}
     assert kinds(read_items(shared_data / "iu-xray/iuxray_test.json")) == {"report": 590}
+
+
+@pytest.mark.parametrize("written", ['"[""{}"", ""{}""]"', "\"['{}', '{}']\"", "['{}' '{}']"])
+def test_lists_in_a_csv_as_json_pandas_and_numpy_write_them(tmp_path, written):
+    images, options = written.format("a.png", "b.png"), written.format("CT", "MRI")
+    (tmp_path / "a.csv").write_text(f"image,question,answer,options\n{images},Which?,CT,{options}")
+    [item] = read_items(tmp_path / "a.csv")
+    assert item.options == ("CT", "MRI")
+    assert item.sources == (tmp_path / "a.png", tmp_path / "b.png")

@@ -67,6 +67,7 @@ def test_any_text_survives(tmp_path_factory, text):
         ("a.csv", "image,question,Question\na.png,secret,other\n", "two columns are named"),
         ("a.jsonl", '{"question": 1}\n{"question": "secret', "line 2"),
         ("a.json", '["secret"]', "row 1: expected an object"),
+        ("a.json", '{"secret.png": {"question": "Is it?"}}', "rows under keys"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.parquet", "secret", "as parquet"),
         ("a.xlsx", "secret", "save it as CSV"),

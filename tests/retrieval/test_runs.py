@@ -2,12 +2,13 @@
 
 import pytest
 import tiny
+import torch
 from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from medvcd_sdk import VLM
 from medvcd_sdk.errors import InputError, OptionError
-from medvcd_sdk.evaluation import Experiment, run_experiment
-from medvcd_sdk.evaluation.runs.folder import read_records
+from medvcd_sdk.evaluation import Experiment, read_run, run_experiment
+from medvcd_sdk.evaluation.runs import retrieving
 
 CONFIG = """
 models = [{model!r}]
@@ -37,8 +38,8 @@ def folder(tmp_path, smolvlm_folder):
     return tmp_path
 
 
-def run(folder):
-    return run_experiment(Experiment.from_file(folder / "run.toml"), folder / "out")
+def run(folder, **callbacks):
+    return run_experiment(Experiment.from_file(folder / "run.toml"), folder / "out", **callbacks)
 
 
 def test_retrieval_is_an_arm_of_its_own_and_never_sees_its_patient(folder, monkeypatch):
@@ -49,8 +50,11 @@ def test_retrieval_is_an_arm_of_its_own_and_never_sees_its_patient(folder, monke
         return ask_batch(self, questions, **settings)
 
     monkeypatch.setattr(VLM, "ask_batch", spy)
-    manifest = run(folder).manifest
-    assert {(each.method, each.family, each.error) for each in read_records(folder / "out")} == {
+    progress = []
+    result = run(folder, on_retrieval=lambda *counts: progress.append(counts))
+    assert progress == [(0, 6), (4, 6), (5, 6), (6, 6)]
+    manifest = result.manifest
+    assert {(each.method, each.family, each.error) for each in result.records} == {
         ("plain", "plain", None),
         ("plain(retrieve=2)", "plain+retrieval", None),
         ("medvcd(retrieve=2)", "medvcd+retrieval", None),
@@ -71,7 +75,23 @@ def test_an_item_of_no_known_patient_stops_the_run_before_any_answer(folder):
     (folder / "questions.csv").write_text("image,question,answer\n0.png,A?,yes\n4.png,B?,no")
     with pytest.raises(InputError, match="line 3: The references each have a patient"):
         run(folder)
-    assert not list(read_records(folder / "out"))
+    assert not read_run(folder / "out").records
+
+
+def test_a_worker_takes_its_gpu_before_the_encoder_loads(folder, monkeypatch):
+    taken = []
+
+    def load_encoder(*_):
+        raise InterruptedError(f"on {taken}")
+
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", taken.append)
+    monkeypatch.setattr(retrieving, "load_encoder", load_encoder)
+    with pytest.raises(InterruptedError, match=r"on \[1\]"):
+        run(folder)
 
 
 @pytest.mark.parametrize("drop", ["(retrieve=2)", CONFIG[CONFIG.index("[retrieval]") :]])

@@ -1,4 +1,5 @@
 import csv
+import gc
 
 import pytest
 import tiny
@@ -11,6 +12,14 @@ QUESTIONS = [
     ("Which modality?", "MRI", "CT | MRI | X-ray"),
     ("Where is the lesion?", "left lung", ""),
 ]
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A run collects garbage after each model, and torch's own objects take long to walk."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

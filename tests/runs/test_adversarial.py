@@ -5,7 +5,7 @@ from dual.conftest import write_transformers
 from PIL import Image
 
 import medvcd_sdk
-from medvcd_sdk.evaluation.adversarial import Attack, Noise, Target
+from medvcd_sdk.evaluation.runs.adversarial import Attack, Noise, Target
 
 
 def change(before, after):

@@ -1,6 +1,8 @@
 """Each of the paper's experiments, with a tiny model and one invented question per dataset."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -9,13 +11,13 @@ import pyarrow.parquet
 import pytest
 import tiny
 from original_layouts import DECODER, write_llava_med
+from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from medvcd_sdk.evaluation import Experiment, run_experiment
 from medvcd_sdk.evaluation.runs.config import read_config
 
 FOLDER = Path(__file__).parents[2] / "examples" / "experiments"
-EXPERIMENTS = [f"table{n:02}" for n in (*range(1, 7), *range(9, 16))]
-EXPERIMENTS += ["figure5", "figure6", "figure7"]
+EXPERIMENTS = sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
 def write_model(folder, layers):
@@ -43,6 +45,17 @@ def invent(dataset):
         dataset.data.write_text(json.dumps(row))
 
 
+def invent_references(table, encoder):
+    table.data.parent.mkdir(parents=True)
+    rows = [{"image_path": [f"{n}.png"], "report": n, "image_root": "iu_xray"} for n in (1, 2, 3)]
+    table.data.write_text(json.dumps(rows))
+    for number in (1, 2, 3):
+        tiny.picture(number).save(table.images / f"{number}.png")
+    ViTModel(ViTConfig(**tiny.VISION)).save_pretrained(encoder)
+    ViTImageProcessor(size=32).save_pretrained(encoder)
+    return encoder
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_example(name, llava_med, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA", str(tmp_path))
@@ -52,8 +65,28 @@ def test_example(name, llava_med, tmp_path, monkeypatch):
     # Figure 7 reads layers as deep as the 24th.
     model = write_model(tmp_path / "deep", 25) if name == "figure7" else llava_med
     settings = read_config(FOLDER / f"{name}.toml") | {"models": model, "max_new_tokens": 2}
+    if stated.retrieval:
+        settings["retrieval"]["encoder"] = invent_references(stated.retrieval, tmp_path / "vit")
     run = run_experiment(Experiment(**settings), tmp_path / "run")
     assert not run.missing and not any(record.error for record in run.records)
     assert {record.dataset for record in run.records} == {each.name for each in stated.datasets}
     searches = {record.search for record in run.records}
     assert searches == {record.search for record in run.records if record.family == "plain"}
+
+
+def test_the_slurm_script_gives_each_task_its_rank(tmp_path):
+    stand_ins = {
+        "srun": "while [[ $1 == --* ]]; do shift; done\n"
+        'for n in 0 1; do SLURM_PROCID=$n SLURM_NTASKS=2 SLURM_LOCALID=0 "$@"; done',
+        "medvcd": 'IFS="|"; echo "$RANK/$WORLD_SIZE/$LOCAL_RANK $*"',
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    printed = subprocess.check_output(
+        ["bash", FOLDER.parent / "slurm.sh", "my grid.toml", "out", "--limit=5"],
+        env={"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        text=True,
+    )
+    ran = "run|my grid.toml|--out|out|--limit=5"
+    assert printed.splitlines() == [f"0/2/0 {ran}", f"1/2/0 {ran}", "// report|out"]

@@ -1,11 +1,13 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from medvcd_sdk import MedVCD
-from medvcd_sdk.errors import OptionError
+from medvcd_sdk.errors import CheckpointError, OptionError
 from medvcd_sdk.evaluation import Experiment
 from medvcd_sdk.evaluation.runs.arms import make_arms
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
@@ -61,11 +63,38 @@ def test_a_label_reads_back_as_its_settings(options):
         ({"generate": {"beams": 2}}, "num_beams"),
         ({"conditions": "attack(epsilon=0.03)"}, "pass 8"),
         ({"conditions": "blur"}, "attack, clean, noise"),
+        ({"datasets": {"data": "d", "window": "lugn"}}, "not a window"),
     ],
 )
-def test_bad_settings_are_refused_before_any_file_is_read(settings, message):
+def test_bad_settings_are_refused_without_a_model(settings, message):
     with pytest.raises(OptionError, match=message):
-        Plan.of(Experiment(**{"models": "m", "datasets": "d"} | settings))
+        Plan.of(Experiment(**{"models": "m", "datasets": "d"} | settings), [])
+
+
+def test_a_later_models_parts_are_checked_before_the_first_answer(run, checkpoint, tmp_path):
+    def models(base):
+        return [checkpoint, {"source": checkpoint, "name": "delta", "parts": {"base": base}}]
+
+    with pytest.raises(OptionError, match="environment variable LLAMA_UNSET"):
+        run(models=models("$LLAMA_UNSET"))
+    with pytest.raises(CheckpointError, match="base=/no/llama is neither"):
+        run(models=models("/no/llama"))
+    assert not list(tmp_path.glob("run/answers*"))
+
+
+def test_a_fault_in_the_data_is_found_without_torch(tmp_path):
+    code = """
+import sys
+from medvcd_sdk.cli import app
+from medvcd_sdk.errors import InputError
+for command in ("run", "tune"):
+    try:
+        app([command, "--model=m", "--data=absent.csv", "--out=a.json"], standalone_mode=False)
+    except InputError as error:
+        print("absent.csv" in str(error), "torch" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed == "True False\n" * 2
 
 
 def test_paths_in_a_config_start_at_its_folder(tmp_path, monkeypatch):

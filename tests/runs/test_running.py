@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
@@ -14,6 +15,7 @@ import medvcd_sdk
 from medvcd_sdk.errors import CheckpointError, InputError, MedVCDError, OptionError
 from medvcd_sdk.evaluation import read_run
 from medvcd_sdk.evaluation.runs import runner
+from medvcd_sdk.evaluation.scoring import score
 
 SAMPLED = {"generate": {"do_sample": True}, "conditions": "noise"}
 
@@ -64,6 +66,24 @@ def test_a_run_cut_at_any_byte_resumes_to_the_same_answers(run, tmp_path, monkey
         assert len(lines(file.parent)) == 24
     forbid_loading(monkeypatch)
     assert answers(run(**SAMPLED)) == answers(whole)
+
+
+def test_a_folder_of_format_1_scores_and_resumes(run, write_dataset, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "old")
+    old = read_run(folder)
+    assert (len(old.records), old.missing) == (6, 2)
+    arms = score(folder).to_json()["arms"]
+    found = [(arm["method"], arm["closed"]["n"], arm["closed"]["auroc"]) for arm in arms]
+    assert found == [("plain", 3, 1), ("vcd", 3, 0)]
+
+    # The weights and the PNG file's bytes vary with the libraries, so they are taken anew.
+    write_dataset(tmp_path, 1)
+    now, then = run(methods="plain,vcd").manifest["settings"], old.manifest["settings"]
+    then["models"]["tiny"]["checkpoint"] = now["models"]["tiny"]["checkpoint"]
+    then["datasets"]["set"]["images_sha256"] = now["datasets"]["set"]["images_sha256"]
+    (folder / "manifest.json").write_text(json.dumps(old.manifest))
+    resumed = run("old", methods="plain,vcd")
+    assert not resumed.missing and all(record in resumed.records for record in old.records)
 
 
 def test_seeds_differ(run):
@@ -169,7 +189,7 @@ import os, signal, sys
 from medvcd_sdk.evaluation import Experiment, run_experiment
 
 def die_midway(made, total):
-    if made > 2 and os.environ["RANK"] == "1":
+    if made > 2:
         os.kill(os.getpid(), signal.SIGKILL)
 
 settings = {"generate": {"do_sample": True}, "conditions": "noise", "max_new_tokens": 3}
@@ -180,15 +200,14 @@ run_experiment(experiment, sys.argv[3], on_progress=die_midway)
 
 def test_two_workers_one_killed_then_three(run, checkpoint, data, tmp_path, monkeypatch):
     folder = tmp_path / "shared"
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-c", WORKER, checkpoint, data, folder],
-            env=os.environ | {"RANK": rank, "WORLD_SIZE": "2"},
-        )
-        for rank in "01"
-    ]
     alone = run(**SAMPLED)
-    assert [worker.wait() for worker in workers] == [0, -9]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    other = subprocess.Popen(
+        [sys.executable, "-c", WORKER, checkpoint, data, folder], env=os.environ | {"RANK": "1"}
+    )
+    # This worker holds its shard open while the other one starts, answers and dies.
+    run("shared", on_progress=lambda made, total: made and other.wait(), **SAMPLED)
+    assert other.returncode == -9
     assert read_run(folder).missing == 4
     monkeypatch.setenv("WORLD_SIZE", "3")
     for rank in "201":

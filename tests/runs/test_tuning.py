@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 import medvcd_sdk
 from medvcd_sdk.cli import app
-from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation import read_run
+from medvcd_sdk.errors import InputError, OptionError
+from medvcd_sdk.evaluation import Experiment, read_run, tune
 from medvcd_sdk.evaluation.items import Record
 from medvcd_sdk.evaluation.metrics.closed import mark
 from medvcd_sdk.evaluation.tuning import choose_threshold
@@ -34,6 +34,15 @@ def test_a_few_lucky_answers_set_no_threshold():
     assert choose_threshold(marks((0.9, 4, 0), (0.6, 50, 50)), 0.2)["threshold"] is None
 
 
+@pytest.mark.parametrize("content", ['[{"question": "Is it?"}]', '{"a": 1}\n{"a": 2}', "7"])
+def test_tune_replaces_no_file_but_its_own(tmp_path, content):
+    data = tmp_path / "questions.json"
+    data.write_text(content)
+    with pytest.raises(OptionError, match="did not write it"):
+        tune(Experiment(models="m", datasets=data), data)
+    assert data.read_text() == content
+
+
 def test_tune_then_run_from_the_command_line(checkpoint, write_dataset, tmp_path):
     data, tuned = write_dataset(tmp_path, 8), tmp_path / "tuned.json"
     common = ["--model", checkpoint, "--data", data, "--constrain", "--where", "kind=yes_no|choice"]
@@ -51,6 +60,9 @@ def test_tune_then_run_from_the_command_line(checkpoint, write_dataset, tmp_path
     assert settings["plain"] == pytest.approx(accuracy.pop("plain"))
     assert accuracy[settings["label"]] == max(accuracy.values())
     assert settings["label"] in result.stdout and "answers" in result.stderr
+
+    again = call("tune", "--method", sweep, "--max-risk", "0.95", "--out", tuned)
+    assert again.stdout == result.stdout
 
     vlm = medvcd_sdk.load(checkpoint, tuned)
     assert vlm.threshold == settings["threshold"] > 0

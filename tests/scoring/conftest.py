@@ -19,11 +19,11 @@ def medvcd():
 
 @pytest.fixture
 def run_folder(tmp_path):
-    def write(records, still_to_come=0):
-        folder = tmp_path / "run"
+    def write(records, still_to_come=0, name="run", **settings):
+        folder = tmp_path / name
         folder.mkdir()
         manifest = {"format": FORMAT, "expected_answers": len(records) + still_to_come}
-        (folder / "manifest.json").write_text(json.dumps(manifest))
+        (folder / "manifest.json").write_text(json.dumps(manifest | {"settings": settings}))
         (folder / "answers.jsonl").write_text("".join(each.to_line() for each in records))
         return folder
 

@@ -78,9 +78,34 @@ def test_another_system_sits_in_the_same_table(run_folder, answer_file):
         {"id": r.id, "image": r.image, "question": r.question, "answer": r.gold} for r in records
     ]
     theirs = answer_file([{"id": r.id, "text": r.gold} for r in records], "rule.jsonl")
-    arms = arms_of(run_folder(records), theirs, data=answer_file(rows, "data.jsonl"))
+    # The run's config gave the dataset another name than its file's.
+    arms = arms_of(run_folder(records), theirs, data=answer_file(rows, "iuxray_test.jsonl"))
     assert arms["as given"].first.model == "rule"
     assert arms["as given"].estimates["accuracy"].value == 1
+
+
+def test_two_runs_share_their_plain_decoding(run_folder):
+    first = run_folder(arm("plain", LOGITS) + arm("vcd", LOGITS + 1), constrain=True)
+    second = run_folder(arm("plain", LOGITS) + arm("new", -LOGITS), name="new", constrain=True)
+    arms = arms_of(first, second)
+    assert [len(each.records) for each in arms.values()] == [200] * 3
+    assert arms["new"].comparison.paired == 200 and not score(first, second).notes
+
+
+def test_runs_under_other_settings_are_not_mixed_unawares(run_folder):
+    first = run_folder(arm("plain", LOGITS), constrain=True)
+    with pytest.raises(InputError, match="constrain was True, now False"):
+        score(first, run_folder(arm("plain", LOGITS), name="again", constrain=False))
+    [note] = score(first, run_folder(arm("new", LOGITS), name="new", constrain=False)).notes
+    assert "constrain was True, now False" in note
+    with pytest.raises(InputError, match="answers an item twice"):
+        score(first, run_folder(arm("plain", LOGITS, gold="no"), name="other", constrain=True))
+
+
+def test_a_sweep_is_in_the_order_of_its_values(run_folder):
+    names = ["plain", "m(layer=0.25)", "m(layer=0.5)", "m(layer=2)", "m(layer=16)"]
+    records = [record for name in names for record in arm(name, LOGITS[:1])]
+    assert list(arms_of(run_folder(records))) == names
 
 
 def test_the_files_agree_and_users_text_stays_text(medvcd, run_folder):

@@ -1,9 +1,9 @@
 """The options of a multiple-choice question, from the many ways in which files write them."""
 
-import json
 import re
-from contextlib import suppress
 from string import ascii_uppercase
+
+from medvcd_sdk.evaluation.datasets.tables import cell_list
 
 _FIRST_LABEL = re.compile(r"(?<![^\s:?])\(?A([.:),])")
 _SEPARATORS = (r"[,;|\n]\s*", r"\s")  # "Hepatitis B." holds no label if ", B." follows.
@@ -11,9 +11,7 @@ _SEPARATORS = (r"[,;|\n]\s*", r"\s")  # "Hepatitis B." holds no label if ", B." 
 
 def read_options(cell: object, question: str = "") -> tuple[str, ...]:
     """Option texts without labels, from a list, a mapping of letters or one string."""
-    if isinstance(cell, str) and cell.startswith("["):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
+    cell = cell_list(cell)
     if isinstance(cell, dict):
         cell = [cell[letter] for letter in sorted(cell)]
     if isinstance(cell, list):

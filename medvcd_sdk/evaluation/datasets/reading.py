@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from hashlib import sha256
@@ -12,7 +12,7 @@ from typing import Any, cast, get_args
 
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets.options import read_options
-from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, column_name, read_table
+from medvcd_sdk.evaluation.datasets.tables import Row, cell_list, cell_text, column_name, read_table
 from medvcd_sdk.evaluation.items import Item, Kind
 
 # For each role, the first of these columns that the file has.
@@ -57,7 +57,7 @@ def read_items(
     `columns` maps a role in `COLUMNS` to the file's own name for it. `where` keeps the rows
     whose cells match its patterns; "kind" may be named there like a column.
     """
-    data = Path(data)
+    data = Path(data).expanduser()
     given = {role: column_name(column) for role, column in (columns or {}).items()}
     expected = [*given.values(), *(each for names in COLUMNS.values() for each in names)]
     rows = list(_share_image_bytes(read_table(data, expected)))
@@ -65,11 +65,14 @@ def read_items(
         raise InputError(f"{data.name} has no rows.")
     present = {column for row in rows for column in row}
     roles = _find_roles(present, given, data.name)
-    folder = Path(images) if images is not None else data.parent
+    folder = Path(images).expanduser() if images is not None else data.parent
     items = [_item(row, roles, folder, name or data.stem) for row in rows]
     if "question_id" in present and "kind" not in roles:
         items = _close_yes_no_set(items)
-    items = [replace(item, sources=item.sources[:max_images]) for item in _with_unique_ids(items)]
+    items = [
+        replace(item, id=unique, sources=item.sources[:max_images])
+        for item, unique in zip(items, unique_ids(item.id for item in items), strict=True)
+    ]
     return _matching(rows, items, where or {}, data.name)
 
 
@@ -188,22 +191,23 @@ def _close_yes_no_set(items: list[Item]) -> list[Item]:
 def _images(cell: Any, folder: Path, suffix: str) -> tuple[str, tuple[Path | bytes, ...]]:
     if isinstance(cell, bytes):
         return sha256(cell).hexdigest()[:16], (cell,)
+    cell = cell_list(cell)
     cells = cell.split("|") if isinstance(cell, str) else cell if isinstance(cell, list) else [cell]
     names = [str(name).strip().replace("\\", "/") for name in cells if cell_text(name)]
     names = [name if Path(name).suffix else name + suffix for name in names]
     return next(iter(names), ""), tuple(folder / name for name in names)
 
 
-def _with_unique_ids(items: list[Item]) -> Iterator[Item]:
+def unique_ids(ids: Iterable[str]) -> Iterator[str]:
     """A row without an id gets its position, from 0. CARES repeats ids: the second is "0#2"."""
     uses: Counter[str] = Counter()
-    for position, item in enumerate(items):
-        name = unique = item.id or str(position)
+    for position, stated in enumerate(ids):
+        name = unique = stated or str(position)
         while uses[unique]:
             uses[name] += 1
             unique = f"{name}#{uses[name]}"
         uses[unique] = 1
-        yield replace(item, id=unique)
+        yield unique
 
 
 def _matching(

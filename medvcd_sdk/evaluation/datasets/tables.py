@@ -5,6 +5,8 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from medvcd_sdk.errors import InputError
 MAX_TEXT_BYTES = 1 << 30
 _ROWS_ABOVE_HEADER = 50
 _GAP = re.compile(r"\s*")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_PRINTED_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED.pattern}),?)+\s*\]")
 
 
 class Row(dict[str, Any]):
@@ -34,7 +38,7 @@ class Row(dict[str, Any]):
 
 def read_table(path: str | Path, columns: Collection[str]) -> Iterator[Row]:
     """The rows of a file. `columns` are names to expect: they mark a CSV file's header."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.suffix.lower() == ".parquet":
         return _parquet_rows(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".pkl"):
@@ -62,6 +66,17 @@ def cell_text(cell: Any) -> str:
     return normalize("NFC", str(int(cell) if whole else cell)).replace("\xa0", " ").strip()
 
 
+def cell_list(cell: Any) -> Any:
+    """The list in a cell, as JSON or pandas writes it into a CSV file. Any other cell as it is."""
+    if isinstance(cell, str) and cell.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        if _PRINTED_LIST.fullmatch(cell):
+            return [each[1:-1] for each in _QUOTED.findall(cell)]
+    return cell
+
+
+@lru_cache(maxsize=1 << 12)  # Every row asks for the same few.
 def column_name(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
@@ -83,10 +98,17 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
     values = list(_json_values(text, name))
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
+    elif len(values) == 1 and isinstance(values[0], dict) and _is_keyed(values[0]):
+        raise InputError(f"{name} holds its rows under keys. Save them as one list of objects.")
     for number, value in enumerate(values, 1):
         if not isinstance(value, dict):
             raise InputError(f"{name}, row {number}: expected an object with named fields.")
         yield Row(value.items(), f"{name}, row {number}")
+
+
+def _is_keyed(document: dict[str, Any]) -> bool:
+    """Such keys are often patients' ids or file names, which must not be listed as columns."""
+    return all(isinstance(value, dict | list) for value in document.values())
 
 
 def _json_values(text: str, name: str) -> Iterator[Any]:

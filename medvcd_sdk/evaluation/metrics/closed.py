@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.items import Kind, Record
 from medvcd_sdk.evaluation.metrics import replies
 from medvcd_sdk.evaluation.metrics.statistics import Statistic, auroc, ratio
 
@@ -50,7 +51,8 @@ def is_closed(record: Record) -> bool:
 
 def mark(record: Record) -> Mark:
     reply = "" if record.error else record.reply
-    gold, answer = _read(record.gold, record), _read(reply, record)
+    asked = record.kind, record.question, record.options
+    gold, answer = _read(record.gold, *asked), _read(reply, *asked)
     if gold is None:
         said = replies.content_words(replies.final_answer(reply))
         correct = bool(said) and said == replies.content_words(record.gold)
@@ -108,7 +110,8 @@ def majority_accuracy(marks: Sequence[Mark]) -> float:
     return (max(verdicts.values(), default=0) + max(letters.values(), default=0)) / len(marks)
 
 
-def _read(text: str, record: Record) -> str | None:
-    if record.kind == "yes_no":
-        return replies.parse_yes_no(text, record.question)
-    return replies.parse_options(text, record.options) or None
+@lru_cache(maxsize=1 << 16)  # Each method has the same references, and mostly the same replies.
+def _read(text: str, kind: Kind, question: str, options: tuple[str, ...]) -> str | None:
+    if kind == "yes_no":
+        return replies.parse_yes_no(text, question)
+    return replies.parse_options(text, options) or None

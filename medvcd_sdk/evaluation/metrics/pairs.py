@@ -20,6 +20,10 @@ Parts = dict[str, list[Part]]  # By metric, a part for each pair.
 Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
 
 
+def untracked(pairs: Sequence[Pair], description: str) -> Iterable[Pair]:
+    return pairs
+
+
 class MissingMetricError(UnsupportedError):
     """A metric lacks a package, a corpus or weights. The message gives the fix."""
 

@@ -90,6 +90,7 @@ def bertscore(pairs: Sequence[Pair], model: str, layer: int | None) -> Parts:
     return {"bertscore": zero_for_blanks(pairs, f1)}
 
 
+@lru_cache(maxsize=1 << 14)  # BLEU and METEOR both ask, and each method has the same references.
 def _tokens(text: str) -> list[str]:
     return [word for sentence in _SENTENCES.tokenize(text) for word in _WORDS.tokenize(sentence)]
 

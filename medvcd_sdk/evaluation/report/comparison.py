@@ -1,10 +1,11 @@
 """Each arm's figures, and how they differ from plain decoding's on the same items."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.items import Record, grouped
 from medvcd_sdk.evaluation.metrics import closed
 from medvcd_sdk.evaluation.metrics.bias import with_best_yes_bias
 from medvcd_sdk.evaluation.metrics.statistics import Estimate, bootstrap, difference, evaluate
@@ -13,7 +14,6 @@ from medvcd_sdk.evaluation.scoring import (
     Scores,
     Section,
     cost,
-    grouped,
     images_of,
     within,
 )
@@ -75,12 +75,18 @@ def compare(scores: Scores) -> dict[str, list[Arm]]:
         arms = []
         for peers in grouped(records, lambda record: (record.model, record.search)).values():
             methods = list(grouped(peers, lambda record: record.method).values())
-            methods.sort(key=lambda method: method[0].family != "plain")
+            methods.sort(key=lambda method: _place(method[0]))
             control = methods[0] if methods[0][0].family == "plain" else []
             arms += [_arm(scores, each, [] if each is control else control) for each in methods]
         title = dataset or "Answer files"
         studies[title if condition == "clean" else f"{title}, {condition}"] = arms
     return studies
+
+
+def _place(record: Record) -> tuple[bool, list[float | str]]:
+    """Plain decoding first, and a sweep by its values: 2 before 16."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", record.method)
+    return record.family != "plain", [float(p) if at % 2 else p for at, p in enumerate(parts)]
 
 
 def _arm(scores: Scores, records: list[Record], control: list[Record]) -> Arm:

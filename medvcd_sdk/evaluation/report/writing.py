@@ -14,7 +14,7 @@ _STAMP = ".medvcd-report"  # Marks a folder whose files of those names are ours 
 
 
 def write_report(scores: Scores, folder: str | Path) -> list[Path]:
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     check_folder(folder)
     arms = compare(scores)
     studies = [

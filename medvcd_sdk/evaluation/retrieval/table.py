@@ -40,7 +40,7 @@ def read_cases(
     where: Mapping[str, str] | None = None,
 ) -> list[Case]:
     """The table's cases. Rows with the same report and ids, such as two views, are one case."""
-    data, columns = Path(data).expanduser(), dict(columns or {})
+    data, columns = Path(data), dict(columns or {})
     if unknown := columns.keys() - _ROLES.keys():
         raise OptionError(f"{min(unknown)!r} is not a column role. Use one of {', '.join(_ROLES)}.")
     ids, present = read_ids(data, columns)
@@ -49,7 +49,7 @@ def read_cases(
     report = next((name for name in COLUMNS["report"] if name in present), "report")
     items = read_items(
         data,
-        images and Path(images).expanduser(),
+        images,
         columns={"report": report} | {r: n for r, n in columns.items() if r in COLUMNS},
         # A benchmark's own choice of rows is its test set.
         where=dict.fromkeys(PUBLISHED_ROWS, "*") | dict(where or {}),

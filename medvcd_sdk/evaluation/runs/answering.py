@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from medvcd_sdk.errors import InputError, NumericalError
-from medvcd_sdk.evaluation.adversarial import Attack, Images, Target
 from medvcd_sdk.evaluation.datasets.prompts import write_prompt
-from medvcd_sdk.evaluation.items import Item, Record, seed_from
+from medvcd_sdk.evaluation.items import Item, Record, item_fields, seed_from
 from medvcd_sdk.evaluation.metrics.closed import mark
 from medvcd_sdk.evaluation.retrieval.asking import with_reports
+from medvcd_sdk.evaluation.runs.adversarial import Attack, Images, Target
 from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.evaluation.runs.plan import Plan, Unit
 from medvcd_sdk.images import parse_window, read_image
@@ -36,28 +36,22 @@ class Job:
     def blank(self, item: Item, arm: Arm) -> Record:
         """The record of an answer that is still to come."""
         return Record(
-            id=item.id,
             method=arm.label,
             family=arm.family,
             model=self.model,
-            dataset=item.dataset,
             seed=self.unit.seed,
             condition=self.unit.condition.label,
             search=arm.search,
-            image=item.image,
-            kind=item.kind,
-            question=item.question,
-            gold=item.gold,
-            options=item.options,
-            category=item.category,
+            **item_fields(item),
         )
 
-    def lacking(self, batch: Sequence[Item], arm: Arm, done: Container[Any]) -> int:
-        return sum(self.blank(item, arm).key not in done for item in batch)
+    def lacking(self, items: Sequence[Item], arm: Arm, done: Container[Any]) -> int:
+        *alike, _ = self.blank(items[0], arm).key
+        return sum((*alike, item.id) not in done for item in items)
 
     def remaining(self, done: Container[Any]) -> int:
-        arms = self.plan.arms
-        return sum(self.lacking(batch, arm, done) for batch in self.unit.batches for arm in arms)
+        items = [item for batch in self.unit.batches for item in batch]
+        return sum(self.lacking(items, arm, done) for arm in self.plan.arms)
 
     def answer(self, vlm: VLM, done: Container[Any]) -> Iterator[list[Record]]:
         """The records not yet `done`. A half-recorded batch is asked whole, as it was at first."""

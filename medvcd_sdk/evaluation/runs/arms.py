@@ -36,6 +36,7 @@ class Arm:
     threshold: float | None = None
     tuned_on: frozenset[str] = frozenset()  # Digests of the images that chose these settings.
     retrieve: int = 0  # How many retrieved reports join the prompt.
+    listed: bool = True  # False for a control that was added.
 
     @property
     def family(self) -> str:
@@ -86,7 +87,8 @@ def make_arms(experiment: Experiment) -> list[Arm]:
     shared = GREEDY | experiment.generate
     for arm in list(arms.values()) if experiment.controls else []:
         if not any(other.is_control_of(arm) for other in arms.values()):
-            add(_arm("plain", _differences(arm.generate, shared), experiment))
+            control = _arm("plain", _differences(arm.generate, shared), experiment)
+            add(dataclasses.replace(control, listed=False))
     return list(arms.values())
 
 

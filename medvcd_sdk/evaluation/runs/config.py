@@ -153,6 +153,15 @@ class Experiment(_Settings):
                 raise ValueError(f"the {kind} prompt lacks {{question}}")
         return TEMPLATES | prompts
 
+    def check_variables(self) -> None:
+        """A config's unset `$VARIABLE` is a fault only if no option has overridden its path."""
+        tables: list[Any] = [*self.models, *self.datasets, self.retrieval]
+        for fields in map(vars, filter(None, tables)):
+            places = [fields.get(key) for key in ("source", "encoder", "data", "images")]
+            for place in map(str, [*places, *fields.get("parts", {}).values()]):
+                if (unset := re.search(r"\$\{?(\w+)", place)) and not Path(place).exists():
+                    raise OptionError(f"{place} needs the environment variable {unset[1]}. Set it.")
+
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
         return cls(**read_config(path))

@@ -25,10 +25,10 @@ class Run:
 
 
 def read_run(folder: str | Path) -> Run:
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
     records: dict[tuple[Any, ...], Record] = {}
-    for record in read_records(folder):
+    for record in _read_records(folder):
         records.setdefault(record.key, record)
     return Run(manifest, [records[key] for key in sorted(records)])
 
@@ -45,7 +45,23 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_records(folder: Path) -> Iterator[Record]:
+def changes(old: Any, new: Any, name: str = "") -> Iterator[str]:
+    """Each difference between two manifests' settings, in words."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield f"{name} was {old!r}, now {new!r}"
+        return
+    for key in old | new:
+        before, after, path = old.get(key), new.get(key), f"{name}.{key}".lstrip(".")
+        if before is None and isinstance(after, dict):
+            yield f"{path} is new"
+        elif after is None and isinstance(before, dict):
+            yield f"{path} is gone"
+        else:
+            yield from changes(before, after, path)
+
+
+def _read_records(folder: Path) -> Iterator[Record]:
     for path in sorted(folder.glob(ANSWERS)):
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):

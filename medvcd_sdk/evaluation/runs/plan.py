@@ -9,13 +9,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation.adversarial import Condition, make_conditions
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from medvcd_sdk.errors import CheckpointError, InputError
 from medvcd_sdk.evaluation.items import FORMAT, Item
+from medvcd_sdk.evaluation.runs.adversarial import Condition, make_conditions
 from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
 from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model
 from medvcd_sdk.evaluation.runs.retrieving import Retriever
-from medvcd_sdk.evaluation.runs.selection import Selection, select
+from medvcd_sdk.evaluation.runs.selection import Selection
+from medvcd_sdk.images import parse_window
 from medvcd_sdk.plugin.loader import Checkpoint
 
 _LIBRARIES = ("medvcd-sdk", "torch", "transformers", "pillow", "pydicom", "numpy")
@@ -41,10 +45,12 @@ class Plan:
     retriever: Retriever | None = None
 
     @classmethod
-    def of(cls, experiment: Experiment) -> Self:
+    def of(cls, experiment: Experiment, selections: list[Selection]) -> Self:
         """Checks all that can be checked without a model."""
         arms, conditions = make_arms(experiment), make_conditions(experiment.conditions)
-        selections = [select(dataset) for dataset in experiment.datasets]
+        for dataset in experiment.datasets:
+            if dataset.window:
+                parse_window(dataset.window)
         for arm, selection in product(arms, selections):
             shared = arm.tuned_on & selection.images
             if shared and selection.dataset.part != "dev":
@@ -113,10 +119,23 @@ def _model_settings(model: Model) -> dict[str, Any]:
     if not Path(model.source).exists():
         snapshot = Checkpoint(model.source, model.revision).folder("config.json")
         settings["revision"] = snapshot.name  # The commit, since a branch can move.
+    for name, part in model.parts.items():
+        _check_part(name, part)
     return settings | {
         "checkpoint": _identity(model.source),
         "parts": {name: _identity(part) for name, part in model.parts.items()},
     }
+
+
+def _check_part(name: str, part: str) -> None:
+    """Or an earlier model's answers would bind the folder to a mistyped path."""
+    if not Path(part).expanduser().exists():
+        try:
+            validate_repo_id(part)
+        except HFValidationError:
+            raise CheckpointError(
+                f"The part {name}={part} is neither a path that exists nor a Hub id."
+            ) from None
 
 
 def _data_settings(selection: Selection) -> dict[str, Any]:

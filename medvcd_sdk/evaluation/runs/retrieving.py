@@ -1,7 +1,7 @@
 """Retrieval in a run: the references, and those of them that each item may not see."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -45,15 +45,21 @@ class Retriever:
             "preamble": PREAMBLE,
         }
 
-    def prepare(self, k: int) -> None:
+    def prepare(self, k: int, on_progress: Callable[[int, int], None]) -> None:
         """Encode the references, and find each item's own by its clean image, before any answer."""
+        references = sum(len(case.sources) for case in self._cases)
+        total = references + len(self._ids)
+        on_progress(0, total)
         encoder = load_encoder(self.table.encoder, self.table.parts)
         window = parse_window(self.table.window) if self.table.window else None
-        self._references = References(self._cases, encoder, window)
+        self._references = References(
+            self._cases, encoder, window, lambda done, _: on_progress(done, total)
+        )
         for selection in self._selections:
             for item in selection.items:
                 if (key := (item.dataset, item.sources)) not in self._own:
                     self._own[key] = self._own_cases(item, selection.dataset.frame, k)
+                    on_progress(references + len(self._own), total)
 
     def _own_cases(self, item: Item, frame: int | None, k: int) -> set[int] | InputError:
         try:

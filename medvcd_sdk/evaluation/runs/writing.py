@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from medvcd_sdk.errors import InputError, MedVCDError, OptionError
 from medvcd_sdk.evaluation.items import Record
-from medvcd_sdk.evaluation.runs.folder import ANSWERS, MANIFEST, read_manifest
+from medvcd_sdk.evaluation.runs.folder import ANSWERS, MANIFEST, changes, read_manifest
 
 
 @dataclass(frozen=True)
@@ -116,26 +116,11 @@ def _resume(folder: Path, manifest: Mapping[str, Any]) -> None:
 
 
 def _refuse_changes(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if changes := list(_changes(saved, json.loads(json.dumps(now, default=str)))):
+    if found := list(changes(saved, json.loads(json.dumps(now, default=str)))):
         raise OptionError(
-            f"Cannot resume {folder}: {'; '.join(changes[:6])}. "
+            f"Cannot resume {folder}: {'; '.join(found[:6])}. "
             "Restore the settings, or choose another --out."
         )
-
-
-def _changes(old: Any, new: Any, name: str = "") -> Iterator[str]:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        if old != new:
-            yield f"{name} was {old!r}, now {new!r}"
-        return
-    for key in old | new:
-        before, after, path = old.get(key), new.get(key), f"{name}.{key}".lstrip(".")
-        if before is None and isinstance(after, dict):
-            yield f"{path} is new"
-        elif after is None and isinstance(before, dict):
-            yield f"{path} is gone"
-        else:
-            yield from _changes(before, after, path)
 
 
 def _mend(path: Path, own_name: str) -> bool:
