@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -63,23 +64,24 @@ def _numbers(dataset: Dataset, keyword: str) -> list[float]:
     """An element's values; none if it is absent or empty."""
     value = dataset.get(keyword)
     items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-    try:
+    with suppress(ValueError):
         numbers = [float(item) for item in items if item not in (None, "")]
-    except ValueError:
-        numbers = [math.nan]
-    if not all(map(math.isfinite, numbers)):
-        raise InputError(f"The DICOM file's {keyword} is not a number. Export the file again.")
-    return numbers
+        # Floating-point pixels may be padded with NaN or infinity.
+        if "Float" in keyword or all(map(math.isfinite, numbers)):
+            return numbers
+    raise InputError(f"The DICOM file's {keyword} is not a number. Export the file again.")
 
 
 def _rescaled(stored: Array, rescale: Dataset) -> Array:
     if tables := rescale.get("ModalityLUTSequence"):
-        return _lut(tables[0], stored)(stored)
+        return _lut(tables[0], "LUT", stored)(stored)
     slope = next(iter(_numbers(rescale, "RescaleSlope")), 1) or 1
     intercept = next(iter(_numbers(rescale, "RescaleIntercept")), 0)
     if (slope, intercept) == (1, 0):
         return stored
-    return stored.astype(np.float64) * slope + intercept
+    values: Array = np.multiply(stored, slope, dtype=np.float64)
+    values += intercept
+    return values
 
 
 def _window(voi: Dataset) -> Pair | None:
@@ -87,12 +89,12 @@ def _window(voi: Dataset) -> Pair | None:
     return next((pair for pair in pairs if pair[1] > 0), None)
 
 
-def _lut(item: Dataset, values: Array) -> Lut:
-    # Not pydicom's apply_voi, whose index wraps around in a long table of 8-bit entries.
-    count, first, _ = item.LUTDescriptor
+def _lut(item: Dataset, name: str, values: Array) -> Lut:
+    # Not pydicom's look-ups, whose index wraps around in a long table of 8-bit entries.
+    count, first, _ = item[f"{name}Descriptor"].value
     if first >= 2**15 and first > values.max():
         first -= 2**16  # A negative number that was written as unsigned.
-    entries: Any = item.LUTData
+    entries: Any = item[f"{name}Data"].value
     if isinstance(entries, bytes):
         word = ">u2" if item.original_encoding[1] is False else "<u2"
         entries = np.frombuffer(entries, "u1" if len(entries) < 2 * (count or 2**16) else word)
@@ -102,7 +104,7 @@ def _lut(item: Dataset, values: Array) -> Lut:
 def _voi_lut(voi: Dataset, values: Array) -> Lut | None:
     if not (tables := voi.get("VOILUTSequence")):
         return None
-    first, entries = _lut(tables[0], values)
+    first, entries = _lut(tables[0], "LUT", values)
     # Files declare 16 bits for 12-bit entries, and the reverse; then the entries decide.
     declared, used = tables[0].LUTDescriptor[2], int(entries.max()).bit_length()
     depth = declared if declared - used in (0, 1) else max(8, used)
@@ -110,13 +112,17 @@ def _voi_lut(voi: Dataset, values: Array) -> Lut | None:
 
 
 def _not_padding(header: Dataset, stored: Array) -> Array | None:
-    if not (ends := _numbers(header, "PixelPaddingValue")):
+    kind = {"f4": "Float", "f8": "DoubleFloat"}.get(stored.dtype.str[1:], "")
+    if not (ends := _numbers(header, f"{kind}PixelPaddingValue")):
         return None
-    padding = np.array(ends + _numbers(header, "PixelPaddingRangeLimit"), np.int64)
-    if header.get("PixelRepresentation") == 1:
-        padding = padding.astype(np.int16)  # Mends a negative number written as unsigned.
-    outside: Array = (stored < padding.min()) | (stored > padding.max())
-    return outside
+    padding = np.array(ends + _numbers(header, f"{kind}PixelPaddingRangeLimit"))
+    if stored.dtype.kind == "i":
+        padding[padding >= 2**15] -= 2**16  # A negative number that was written as unsigned.
+    low, high = padding.min(), padding.max()
+    if stored.min() < low and high < stored.max():
+        return None  # Such a value is tissue too, as water is in a CT that is padded with 0.
+    is_padding: Array = (low <= stored) & (stored <= high)
+    return ~is_padding
 
 
 def _pixel_aspect(measures: Dataset) -> float:
@@ -129,7 +135,16 @@ def _pixel_aspect(measures: Dataset) -> float:
 
 def _colours(header: Dataset, stored: Array) -> Array:
     if header.PhotometricInterpretation == "PALETTE COLOR":
-        table = apply_color_lut(np.arange(2**header.BitsStored), header)[:, :3]
-        # Some files keep 8-bit colours in 16-bit entries.
-        return (table >> 8 if table.max() > 255 else table).astype(np.uint8)[stored]
+        return _palette(header)[stored]
     return (stored >> max(0, header.BitsStored - 8)).astype(np.uint8)
+
+
+def _palette(header: Dataset) -> Array:
+    values = np.arange(2**header.BitsStored)
+    if "RedPaletteColorLookupTableData" in header:
+        names = (f"{colour}PaletteColorLookupTable" for colour in ("Red", "Green", "Blue"))
+        table = np.stack([_lut(header, name, values)(values) for name in names], axis=1)
+    else:
+        table = apply_color_lut(values, header)[:, :3]  # Expands a segmented table.
+    # Some files keep 8-bit colours in 16-bit entries.
+    return (table // 256 if table.max() > 255 else table).astype(np.uint8)

@@ -4,6 +4,7 @@ pydicom's own plugins read 12-bit JPEG only through a GPL package, and which of 
 on what else is installed. This one is added to private decoders, so pydicom stays as it was.
 """
 
+import re
 from typing import Any
 
 import imagecodecs
@@ -18,6 +19,7 @@ _SYNTAXES = {
     *uid.JPEG2000TransferSyntaxes,
 }
 _END_OF_IMAGE = b"\xff\xd9"
+_ADOBE_YCBCR = re.compile(rb"\xff\xee\x00\x0eAdobe.{6}\x01", re.DOTALL)
 
 
 def decoder_for(syntax: uid.UID) -> Decoder:
@@ -52,6 +54,9 @@ def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
         # Ask for no conversion: the DICOM header knows the colour space, and libjpeg guesses.
         space = "RGB" if runner.samples_per_pixel == 3 else None
         pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space, out=out)
+        # pydicom lets a JFIF marker overrule the header, and leaves Adobe's to its plugins.
+        if space and _ADOBE_YCBCR.search(src):
+            runner.set_option("photometric_interpretation", "YBR_FULL")
     if pixels.shape[:2] != (runner.rows, runner.columns):
         raise ValueError("The header and the compressed frame differ in size.")
     runner.set_option("planar_configuration", 0)

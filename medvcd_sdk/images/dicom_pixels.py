@@ -19,6 +19,7 @@ from medvcd_sdk.images.limits import DAMAGED, check_buffered, check_size, choose
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
+_FRAGMENT_TAG = b"\xfe\xff\x00\xe0"
 
 
 class PixelData(NamedTuple):
@@ -93,16 +94,34 @@ def _check_inflated_size(stream: BinaryIO) -> None:
 
 def _frame_count(pixels: PixelData, declared: int) -> int:
     """Counted from the data too: some files hold more frames than they declare."""
+    start = pixels.stream.tell()
     if _syntax(pixels.header).is_encapsulated:
-        start = pixels.stream.tell()
         stored = len(parse_basic_offsets(pixels.stream))
-        pixels.stream.seek(start)
-        return max(declared, stored)
+    else:
+        expected = _uncompressed_length(pixels)
+        stored = declared * (pixels.length - expected % 2) // expected
+    pixels.stream.seek(start)
+    return max(declared, stored)
+
+
+def _uncompressed_length(pixels: PixelData) -> int:
+    """What the header describes, if the data can be that. pydicom checks no stream's length."""
+    if pixels.stream.read(len(_FRAGMENT_TAG)) == _FRAGMENT_TAG:
+        raise InputError(
+            "The DICOM pixels are compressed, but the TransferSyntaxUID does not say how. Export "
+            "the file again or, for a Dataset, set its file_meta."
+        )
     expected = get_expected_length(pixels.header)
     if pixels.length < expected:
         raise InputError(DAMAGED)
-    padding = expected % 2
-    return max(declared, declared * (pixels.length - padding) // expected)
+    if pixels.header.PhotometricInterpretation == "YBR_FULL_422" and (
+        pixels.length >= expected * 3 // 2
+    ):
+        raise InputError(
+            "The DICOM file was decompressed, but its PhotometricInterpretation was not updated. "
+            "Pass the compressed original, or set it to YBR_FULL or RGB."
+        )
+    return expected
 
 
 def _syntax(header: Dataset) -> uid.UID:

@@ -46,8 +46,7 @@ def render(frame: Frame, windows: Windows | None) -> Image.Image:
         values = np.where(finite, values, 0)
         known = np.asarray(np.atleast_3d(finite).all(axis=2))
         opacity = known if opacity is None else opacity * known
-    shown = values if opacity is None else values[opacity > 0]
-    span = (float(shown.min()), float(shown.max())) if shown.size else (0.0, 0.0)
+    span = _span(values if opacity is None else values[opacity > 0])
 
     applied: object
     if windows:
@@ -57,12 +56,17 @@ def render(frame: Frame, windows: Windows | None) -> Image.Image:
     if frame.inverted:
         levels = 255 - levels
     if opacity is not None:
-        levels = np.rint(np.atleast_3d(levels) * opacity[..., None]).astype(np.uint8)
-        levels = levels[..., 0] if levels.shape[2] == 1 else levels
+        levels = levels * (opacity if levels.ndim == 2 else opacity[..., None])
+        levels = levels.round().astype(np.uint8)
 
-    image = _with_square_pixels(Image.fromarray(levels), frame.pixel_aspect).convert("RGB")
+    image = _with_square_pixels(Image.fromarray(levels), frame.pixel_aspect)
+    image = image if image.mode == "RGB" else image.convert("RGB")
     image.info = {"window": applied, "frame": frame.index}
     return image
+
+
+def _span(values: Array) -> Pair:
+    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
 
 
 def _chosen_levels(frame: Frame, values: Array, span: Pair, windows: Windows) -> Array:

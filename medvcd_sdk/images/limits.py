@@ -27,8 +27,8 @@ def check_buffered(size: int) -> None:
 def choose_frame(frame: int | None, count: int) -> int:
     if frame is None and count > 1:
         raise InputError(
-            f"The image has {count} frames. Choose one with frame=N (--frame N), "
-            f"from 0 to {count - 1}."
+            f"The image has {count} frames. Choose one, from 0 to {count - 1}, "
+            "with read_image(image, frame=N) or --frame N."
         )
     if frame is not None and frame >= count:
         raise InputError(f"frame={frame} is past the image's last frame, which is {count - 1}.")

@@ -76,8 +76,8 @@ def _chosen_frame(image: Image.Image, frame: int | None, stream: BinaryIO | None
     if count > 1:
         image.seek(index)
         check_size(*image.size)
-    if stream and _pillow_loses_depth(image):
-        pixels = _full_depth_pixels(image, stream)
+    if stream and _pillow_misreads(image):
+        pixels = _pixels_by_imagecodecs(image, stream)
     else:
         pixels = _pixels(image)
     # Read after decoding: Pillow turns a TIFF as it loads it, and then drops the tag.
@@ -90,7 +90,10 @@ def _chosen_frame(image: Image.Image, frame: int | None, stream: BinaryIO | None
 
 def _pixels(image: Image.Image) -> Array:
     if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
+        # A 16-bit PGM file opens as signed, which would pass for Hounsfield units.
+        values = np.asarray(
+            image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None
+        )
         if "transparency" in image.info:
             return np.dstack([values, values != image.info["transparency"]])
         return values
@@ -101,24 +104,36 @@ def _pixels(image: Image.Image) -> Array:
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
-def _pillow_loses_depth(image: Image.Image) -> bool:
+def _pillow_misreads(image: Image.Image) -> bool:
     """Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black."""
     if image.format == "JPEG2000":  # Pillow does not tell its depth.
         return image.mode != "CMYK"
-    if image.mode not in ("RGB", "RGBA"):
-        return False
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return 16 in image.tag_v2.get(_Tag.BitsPerSample, ())
-    return image.format == "PNG" and ";16" in str(cast(ImageFile.ImageFile, image).tile[0].args)
+        return _pillow_misreads_tiff(image)
+    is_colour_png = image.format == "PNG" and image.mode in ("RGB", "RGBA")
+    return is_colour_png and ";16" in str(cast(ImageFile.ImageFile, image).tile[0].args)
 
 
-def _full_depth_pixels(image: Image.Image, stream: BinaryIO) -> Array:
+def _pillow_misreads_tiff(image: TiffImagePlugin.TiffImageFile) -> bool:
+    tags = image.tag_v2
+    if image.mode in ("RGB", "RGBA"):
+        return 16 in tags.get(_Tag.BitsPerSample, ())
+    is_signed = 2 in tags.get(_Tag.SampleFormat, ())
+    # It also takes "L" for unsigned and "I" for signed, and swaps what libtiff has swapped already.
+    swapped_twice = tags.prefix == b"MM" and image.use_load_libtiff
+    wrong = {"L": is_signed, "I": not is_signed or swapped_twice, "F": swapped_twice}
+    return wrong.get(image.mode, False)
+
+
+def _pixels_by_imagecodecs(image: Image.Image, stream: BinaryIO) -> Array:
     stream.seek(0)
     if image.format == "JPEG2000":
         return np.asarray(imagecodecs.jpeg2k_decode(stream.read()))
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
         return np.asarray(imagecodecs.png_decode(stream.read()))
     pixels = np.asarray(imagecodecs.tiff_decode(stream.read(), index=image.tell()))
+    if pixels.ndim == 2:
+        return pixels
     if image.tag_v2.get(_Tag.PlanarConfiguration) == 2:
         pixels = np.moveaxis(pixels, 0, -1)
     return pixels[..., : len(image.mode)]

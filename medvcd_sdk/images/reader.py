@@ -89,7 +89,7 @@ def _decode(source: Any, frame: int | None) -> Frame:
 def _open(name: str) -> BinaryIO:
     if _URL.match(name):
         raise InputError("URLs are never fetched. Pass the image's path or its bytes.")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises for "~scan.dcm".
     try:
         if path.is_dir():
             raise InputError("The image path is a folder. Pass one of the files in it.")

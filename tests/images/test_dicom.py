@@ -91,6 +91,20 @@ def test_padding_is_black_and_outside_the_range(dicom, vr, value):
     assert_array_equal(grey(file), [[0, 255, 204, 0]])
 
 
+def test_a_padding_value_within_the_tissues_range_makes_no_holes(dicom):
+    file = dicom(HU, PixelPaddingValue=DataElement("PixelPaddingValue", "SS", 40))
+    assert_array_equal(grey(file, window="soft tissue"), SOFT_TISSUE)
+
+
+@pytest.mark.parametrize("padding", [-1e9, np.nan])
+def test_floating_point_pixels_have_their_own_padding(dicom, padding):
+    dataset = pydicom.dcmread(io.BytesIO(dicom(HU)))
+    del dataset.PixelData
+    dataset.FloatPixelData = np.array([padding, 0, 0.2, 0.8, 1], "<f4").tobytes()
+    dataset.BitsAllocated, dataset.FloatPixelPaddingValue = 32, padding
+    assert_array_equal(grey(dataset), [[0, 0, 51, 204, 255]])
+
+
 @pytest.mark.parametrize(
     ("tags", "size"),
     [({"PixelSpacing": [1, 0.5]}, (32, 16)), ({"PixelAspectRatio": [2, 3]}, (48, 8))],
@@ -194,6 +208,45 @@ def test_palette_ultrasound_matches_its_table(samples):
     dataset = pydicom.dcmread(samples / "examples_palette.dcm")
     expected = pydicom.pixels.apply_color_lut(dataset.pixel_array, dataset) >> 8
     assert_array_equal(read_image(samples / "examples_palette.dcm"), expected)
+
+
+def test_a_long_palette_of_eight_bit_entries(dicom, ramp):
+    tags = {"PixelPresentation": "COLOR"}
+    for colour in ("Red", "Green", "Blue"):
+        name, entries = f"{colour}PaletteColorLookupTable", np.arange(256, dtype="u1").repeat(16)
+        tags[f"{name}Descriptor"] = DataElement(f"{name}Descriptor", "US", [4096, 0, 8])
+        tags[f"{name}Data"] = entries.tobytes()
+    file = dicom(ramp.astype(np.uint16) * 16, "PALETTE COLOR", bits=12, **tags)
+    assert_array_equal(grey(file), ramp)
+
+
+def test_a_segmented_palette(dicom, ramp):
+    tags = {}
+    for colour in ("Red", "Green", "Blue"):
+        name, segments = f"{colour}PaletteColorLookupTable", [0, 1, 65535, 1, 255, 0]
+        tags[f"{name}Descriptor"] = DataElement(f"{name}Descriptor", "US", [256, 0, 16])
+        tags[f"Segmented{name}Data"] = np.array(segments, "<u2").tobytes()
+    assert_array_equal(grey(dicom(ramp, "PALETTE COLOR", **tags)), 255 - ramp)
+
+
+def test_a_jpeg_that_says_ycbcr_overrules_an_rgb_header(dicom, saved, ramp):
+    colours = np.dstack([ramp, 255 - ramp, ramp // 2])
+    jfif = saved(colours, "JPEG", quality=100, subsampling=0)
+    adobe = jfif[:2] + b"\xff\xee\x00\x0eAdobe\x00\x64\0\0\0\0\x01" + jfif[20:]
+    for frame in (jfif, adobe):
+        file = dicom(colours, "RGB", syntax=uid.JPEGBaseline8Bit, encode=lambda _, f=frame: f)
+        assert_allclose(np.asarray(read_image(file), int), colours, atol=4)
+
+
+def test_a_header_that_misdescribes_the_pixels_is_refused(dicom, ramp):
+    stale = dicom(np.dstack([ramp] * 3), "YBR_FULL", PhotometricInterpretation="YBR_FULL_422")
+    with pytest.raises(InputError, match="decompressed"):
+        read_image(stale)
+    compressed = dicom(ramp, syntax=uid.JPEGBaseline8Bit, encode=imagecodecs.jpeg8_encode)
+    received = pydicom.dcmread(io.BytesIO(compressed))
+    del received.file_meta
+    with pytest.raises(InputError, match="file_meta"):
+        read_image(received)
 
 
 def test_a_one_bit_mask_is_visible(samples):

@@ -32,9 +32,19 @@ def test_planar_and_white_is_zero_tiff(ramp):
         assert_array_equal(read_image(file), rgb(255 - ramp))
 
 
-def test_an_unsigned_export_is_not_taken_for_hounsfield_units(saved, ramp):
+@pytest.mark.parametrize("compression", [None, "deflate"])
+@pytest.mark.parametrize("dtype", ["<i1", "<i2", ">i2", ">u2", "<u4", ">i4", "<f4", ">f4"])
+def test_tiff_keeps_its_sign_and_byte_order(ramp, dtype, compression):
+    step = (256 ** int(dtype[2]) - 1) // 255 * 0.9 if dtype != "<i1" else 1
+    pixels = ((ramp - (0.0 if "u" in dtype else 128.0)) * step).astype(dtype[1:])
+    file = imagecodecs.tiff_encode(pixels, byteorder=dtype[0], compression=compression)
+    assert_array_equal(read_image(file), rgb(ramp))
+
+
+@pytest.mark.parametrize("format", ["PNG", "PPM", "TIFF"])
+def test_an_unsigned_export_is_not_taken_for_hounsfield_units(saved, ramp, format):
     with pytest.raises(OptionError, match="Hounsfield"):
-        read_image(saved(ramp.astype(np.uint16) * 8, "PNG"), window="lung")
+        read_image(saved(ramp.astype(np.uint16) * 8, format), window="lung")
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])

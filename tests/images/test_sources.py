@@ -70,6 +70,7 @@ def test_a_blank_image_warns(dtype):
     [
         (".", "folder"),
         ("missing.dcm", "does not exist"),
+        ("~missing.dcm", "does not exist"),
         ("https://example.invalid/scan.png", "never fetched"),
         (b"", "empty"),
         (b"%PDF-1.7", "not a known kind"),
