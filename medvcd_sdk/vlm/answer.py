@@ -1,3 +1,5 @@
+"""What goes into `ask`, and what comes out."""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal

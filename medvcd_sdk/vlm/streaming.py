@@ -31,8 +31,9 @@ def stream(ask: Callable[..., Answer], text: Text, stops: Sequence[str]) -> Iter
         answer.add_done_callback(lambda _: tokens.put(None))
         try:
             for token in iter(tokens.get, None):
-                ids.append(token)
+                # The latest token waits its turn, since an end token is no part of the answer.
                 so_far = text.decode(ids).rstrip("\ufffd").lstrip()
+                ids.append(token)
                 settled = so_far[: max(0, len(so_far) - held)].rstrip()
                 if len(settled) > shown and not any(stop in so_far for stop in stops):
                     yield settled[shown:]

@@ -1,5 +1,6 @@
 """Keeps users' text as text, and shares one tokenizer between threads."""
 
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def images_in(image: Any) -> list[Any]:
-    return [] if image is None else list(image) if isinstance(image, list | tuple) else [image]
+    if image is None:
+        return []
+    return list(image) if isinstance(image, list | tuple) else [image]
 
 
 class Text:
@@ -50,7 +53,7 @@ class Text:
         def turn(image: Any, question: str, answer: str | None = None) -> Turn:
             images = []
             for source in images_in(image):
-                key = source if isinstance(source, str) else id(source)
+                key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
                 if key not in read:
                     read[key] = read_image(source)
                 images.append(read[key])

@@ -1,0 +1,44 @@
+import pytest
+import tiny
+from transformers.utils import is_flash_attn_2_available
+
+from medvcd_adapters.native_checkpoints import NativeLoader
+from medvcd_sdk import load
+from medvcd_sdk.errors import OptionError, UnsupportedError
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model_kwargs": {"trust_remote_code": True}}, "remote code"),
+        ({"model_kwargs": {"use_kernels": True}}, "remote code"),
+        ({"model_kwargs": {"attn_implementation": {"text_config": "some/kernel"}}}, "remote code"),
+        ({"model_kwargs": {"attn_implementation": "flash"}}, "model_kwargs.*flash"),
+        ({"model_kwargs": {"misspelt": 1}}, "model_kwargs.*misspelt"),
+        ({"device_map": 99}, "no device"),
+        ({"device_map": {"": "cuda:99"}}, "no device"),
+    ],
+)
+def test_bad_options_are_named(smolvlm_folder, options, cause):
+    with pytest.raises(OptionError, match=cause):
+        load(smolvlm_folder, **options)
+
+
+@pytest.mark.skipif(is_flash_attn_2_available(), reason="flash attention is installed")
+def test_missing_flash_attention_is_not_fetched(smolvlm_folder):
+    with pytest.raises(UnsupportedError, match="flash-attn"):
+        load(smolvlm_folder, model_kwargs={"attn_implementation": "flash_attention_2"})
+
+
+def test_a_missing_package_is_named(smolvlm_folder, monkeypatch):
+    monkeypatch.setattr(NativeLoader, "load", lambda *_: __import__("absent_quantiser"))
+    with pytest.raises(UnsupportedError, match="absent_quantiser"):
+        load(smolvlm_folder)
+
+
+def test_a_stream_does_not_show_an_end_token_that_is_plain_text(smolvlm_folder):
+    vlm = load(smolvlm_folder)
+    ids = vlm.prompter.tokenizer.encode("abc")
+    spelling = iter(ids)
+    settings = {"eos_token_id": ids[-1], "prefix_allowed_tokens_fn": lambda *_: [next(spelling)]}
+    assert list(vlm.stream(tiny.picture(), "Why?", method="plain", **settings)) == ["a", "b"]
