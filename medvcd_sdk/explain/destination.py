@@ -23,7 +23,7 @@ def _writing() -> Iterator[None]:
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
     """Refuse a path that cannot take a page, and leave it as it was."""
-    place = Path(path).expanduser()
+    place = Path(os.path.expanduser(path))  # noqa: PTH111  # Path's own raises for "~page.html".
     with _writing():
         existed = place.exists()
         if existed and not place.is_file():

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from medvcd_sdk.errors import InputError, UnsupportedError
+from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.explain.destination import write_page
 from medvcd_sdk.explain.page import render
 from medvcd_sdk.explain.recording import Evidence, record
@@ -69,6 +69,8 @@ def explain(
         )
     if len(images_in(image)) != 1:
         raise InputError("`explain` takes exactly one image.")
+    if settings.keys() & {"threshold", "choices"}:
+        raise OptionError("`explain` shows a free reply, and takes no `threshold` or `choices`.")
     chosen = vlm.replier(method).wrapped.method
     row = None
     if Need.CONTRAST_ROW in chosen.needs:

@@ -63,6 +63,11 @@ def test_save_replaces_its_own_page_alone(explanation, tmp_path):
     assert "Why?" not in repr(explanation)
 
 
+def test_a_pages_name_may_start_with_a_tilde(explanation, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert explanation.save("~page.html").samefile(tmp_path / "~page.html")
+
+
 def test_in_a_browser(explanation, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):

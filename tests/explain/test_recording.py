@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from medvcd_sdk import VLM, Question, load, wrap
-from medvcd_sdk.errors import InputError
+from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.explain import explain
 from medvcd_sdk.methods.medvcd import MedVCDPaper
 from medvcd_sdk.plugin.loader import Prompter
@@ -124,6 +124,11 @@ def test_latents_in_cross_attention_get_figures_but_no_map(tmp_path):
     assert [view.tokens for view in found.views] == [None]
     page = found.html()
     assert "No map is drawn" in page and "<canvas" not in page and "Figure 4" in page
+
+
+def test_it_takes_no_threshold(vlm):
+    with pytest.raises(OptionError, match="threshold"):
+        explain(vlm, tiny.picture(), "Why?", threshold=0.5)
 
 
 @pytest.mark.parametrize("image", [None, [tiny.picture()] * 2])
