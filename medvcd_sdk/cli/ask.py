@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from typing import Annotated, Any
 
 import typer
@@ -48,7 +48,8 @@ def ask(
         stage("Answering")
         answer = vlm.ask(picture, " ".join(question), **search)
     if as_json:
-        print(json.dumps({**asdict(answer), "model": model, "image": picture.info}, indent=2))
+        asked = {"model": model, "settings": repr(vlm.wrapped.method), "image": picture.info}
+        print(json.dumps(asdict(answer) | asked, indent=2))
         return
     print(answer.text)
     for text, probability in (answer.choices or {}).items():
@@ -74,20 +75,28 @@ def demo() -> None:
         print(f"\n{title}: {answer.text}")
 
 
+def _about(cls: type) -> str:
+    line = (cls.__doc__ or "").partition("\n")[0]
+    return "" if line.startswith(f"{cls.__name__}(") else line  # A dataclass's own is a signature.
+
+
 def list_plugins(as_json: options.AsJson = False) -> None:
     """List the installed methods, adapters and checkpoint loaders."""
+    options.import_library()
     from medvcd_sdk.plugin.registry import registry
 
     found = registry()
     listing = {
         kind: {
-            name: {"about": (cls.__doc__ or "").partition("\n")[0], "from": found.owners[cls]}
+            name: {"about": _about(cls), "from": found.owners[cls]}
             for name, cls in getattr(found, kind).items()
         }
         for kind in ("methods", "adapters", "loaders")
     }
     for name, cls in found.methods.items():
-        listing["methods"][name]["options"] = " ".join(f"{f.name}={f.default}" for f in fields(cls))
+        listing["methods"][name]["options"] = " ".join(
+            f.name if f.default is MISSING else f"{f.name}={f.default}" for f in fields(cls)
+        )
     if as_json:
         print(json.dumps({**listing, "problems": found.problems}, indent=2))
         return

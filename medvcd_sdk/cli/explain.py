@@ -28,13 +28,14 @@ def explain(
     model_part: options.Parts = None,
 ) -> None:
     """Write a page that shows the evidence for each token, plainly and with a method."""
-    from medvcd_sdk.explain import explain
-    from medvcd_sdk.explain.destination import check_destination
-
     picture = options.read_picture(image, context.params)
-    check_destination(out)
     search = options.generation(context.params)
     with options.status("Loading the model") as stage:
+        options.import_library()
+        from medvcd_sdk.explain import explain
+        from medvcd_sdk.explain.destination import check_destination
+
+        check_destination(out)
         vlm = options.load_model(context.params, options.one_method(method))
         explanation = explain(vlm, picture, " ".join(question), on_stage=stage, **search)
     print(explanation.save(out))

@@ -1,8 +1,10 @@
 """Options and progress displays that several commands share."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -43,6 +45,19 @@ MaxNewTokens = Annotated[int | None, option("Decoding", "The most tokens in an a
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+@cache
+def import_library() -> None:
+    """Import torch, transformers and the plugins, a fifth sooner for collecting no garbage."""
+    gc.disable()
+    try:
+        from medvcd_sdk.plugin.registry import registry
+
+        registry()
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pairs(texts: Pairs) -> dict[str, str]:
     found = [text.partition("=") for text in texts or ()]
     for name, equals, _ in found:
@@ -63,6 +78,7 @@ def generation(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def one_method(text: str) -> "MethodSpec":
+    import_library()
     from medvcd_sdk.evaluation.runs.calls import parse_calls
     from medvcd_sdk.plugin.registry import make_method
 
@@ -74,14 +90,14 @@ def one_method(text: str) -> "MethodSpec":
 
 
 def read_picture(path: Path, given: dict[str, Any]) -> Any:
-    from medvcd_sdk.images import parse_window, read_image
+    from medvcd_sdk.images import read_image
 
-    window = given["window"] and parse_window(given["window"])
-    return read_image(path, frame=given["frame"], window=window)
+    return read_image(path, frame=given["frame"], window=given["window"])
 
 
 def load_model(given: dict[str, Any], method: "MethodSpec") -> "VLM":
     """The model that a command's parameters name."""
+    import_library()
     from transformers.utils.logging import disable_progress_bar
 
     from medvcd_sdk.vlm.loading import load
