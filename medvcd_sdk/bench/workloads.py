@@ -59,12 +59,12 @@ def decoding_arms(
     stock = Twin(wrapped.unwrapped).model
     encodings.install(stock)
 
-    def arm(name: str, model: Callable[[], Any]) -> Arm:
+    def arm(name: str, model: Callable[[], Any], warm_up: int = 4) -> Arm:
         run = partial(timed_generate, model, inputs, num_beams=beams)
         return Arm(
             name,
             partial(run, max_new_tokens=new_tokens),
-            partial(run, max_new_tokens=min(new_tokens, 4)),
+            partial(run, max_new_tokens=min(new_tokens, warm_up)),
             lambda: compiler.seconds if compiler else 0.0,
         )
 
@@ -76,7 +76,10 @@ def decoding_arms(
         if method.needs or not compiler
     ]
     for method in methods if compiler else ():
-        arms.append(arm(f"{method.name}, compiled", partial(ours, method, compiler=compiler)))
+        # A step that refreshes has a graph of its own, compiled when it is first reached.
+        first = next(filter(method.refreshes, range(2, new_tokens)), 2)
+        compiled = partial(ours, method, compiler=compiler)
+        arms.append(arm(f"{method.name}, compiled", compiled, first + 2))
     return arms
 
 

@@ -26,9 +26,6 @@ Decode = Callable[[Kwargs, Pass, Tensor], tuple[Any, Step, Tensor]]
 Place = tuple[Any, str]
 """A mapping, and the name under which it holds a tensor."""
 
-# Attention runs over the whole capacity, so that grows a block at a time.
-_GROWTH = {"cpu": 64}
-_ACCELERATOR_GROWTH = 256
 # Up to here the number of rows is part of the graph, which lets each product be unrolled.
 _FIXED_ROWS = 2
 
@@ -66,8 +63,9 @@ class CompiledSteps:
         self.capacity = 0
         self.slot, self.index = (torch.tensor(0, device=self.device) for _ in range(2))
         self.inputs: Kwargs = {}
-        self.runner: Runner | None = None
-        self.replay: Callable[[], list[Tensor]] | None = None
+        self.runners: dict[bool, Runner] = {}
+        self.replays: dict[bool, Callable[[], list[Tensor]]] = {}
+        """Both by whether the step refreshes."""
         self.by_row: dict[int, list[Tensor]] = {}
         modules = list(stepper.generator.modules())
         self.weights: list[Place] = [
@@ -87,21 +85,23 @@ class CompiledSteps:
         self.slot.fill_(self.length)
         self.index.fill_(index)
         self.length += 1
-        refresh = self.tap.method.refreshes(index)
+        method = self.tap.method
+        refresh = method.refreshes(index)
         # Past its trained length, dynamic rotary scaling changes at every step.
-        if refresh or any(self.length > rotary.original_max_seq_len for rotary in self.rotaries):
-            results = self._run_uncompiled(refresh)
+        rescales = any(self.length > rotary.original_max_seq_len for rotary in self.rotaries)
+        if rescales or (refresh and not method.compiles_refresh(self.capacity)):
+            results = self._decode(refresh)
         else:
-            results = self._run_compiled()
+            results = self._run_compiled(refresh)
         order = torch.tensor(self.rows[: len(results[0])], device=self.device)
         scored, logits, *contrast = (result[order] for result in results)
         step = Step(self.index.clone(), logits, contrast[0] if contrast else None, None)
         return copy(self.output), step, scored
 
     def _grow(self) -> None:
-        capacity = self.length + _GROWTH.get(self.device.type, _ACCELERATOR_GROWTH)
+        capacity = self.length + static.spare_room(self.device)
         # First let go of the old tensors, so that only one layer is ever held twice.
-        self.replay, self.by_row, self.inputs = None, {}, {}
+        self.replays, self.by_row, self.inputs = {}, {}, {}
         for layer in self.layers:
             static.widen(layer, self.length, capacity, widened=self.capacity > 0)
         self.tap.resize(capacity)
@@ -172,52 +172,47 @@ class CompiledSteps:
             else static.FixedLayer(layer.keys, layer.values, self.slot, layer.is_sliding)
             for layer in self.cache.layers
         ]
-        now = Pass(self.slot, self.layers[0].keys.shape[2], refresh)
+        now = Pass(self.slot, self.layers[0].keys.shape[2], refresh, in_place=True)
         _, step, scored = self.decode(self.inputs | {"cache": Cache(layers)}, now, self.index)
         return [scored, step.logits] + ([] if step.contrast is None else [step.contrast])
 
-    def _run_uncompiled(self, refresh: bool) -> list[Tensor]:
-        places = [place for place, _ in self.state]
-        before = [holder[name] for holder, name in places]
-        results = self._decode(refresh)
-        for (holder, name), tensor in zip(places, before, strict=True):
-            if holder[name] is not tensor:
-                holder[name] = tensor.copy_(holder[name])
-        return results
-
-    def _traced(self, places: Sequence[Place], tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _traced(
+        self, refresh: bool, places: Sequence[Place], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
         swaps: list[tuple[Place, Any]] = [
             ((vars(m), "forward"), partial(compilable_product, m)) for m in self.linears
         ]
         swaps += [((vars(m), "rope_type"), "default") for m in self.rotaries]
         everywhere = [*places, *(place for place, _ in swaps)]
         with _holding(everywhere, [*tensors, *(value for _, value in swaps)]), ExitStack() as hooks:
-            for layer in self.stepper.adapter.layers:
+            layers = self.stepper.adapter.layers
+            hooks.enter_context(layers[0].register_forward_pre_hook(end_piece))
+            for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(end_piece))
-            return self._decode(refresh=False)
+            return self._decode(refresh)
 
-    def _run_compiled(self) -> list[Tensor]:
-        if self.replay:
-            return self.replay()
+    def _run_compiled(self, refresh: bool) -> list[Tensor]:
+        if refresh in self.replays:
+            return self.replays[refresh]()
         places, free = zip(*self._arguments(), strict=True)
         tensors = [holder[name].detach() for holder, name in places]
-        if not self.runner:
-            function = partial(self._traced, places)
-            self.runner = self.compiler.runner(self._key(places), function, tensors, list(free))
-        self.replay = partial(self.runner, tensors)
-        results = self.replay()
-        if self.device.type == "cuda":
-            self.replay = _cuda_graph(self.replay, self.device)
+        if refresh not in self.runners:
+            key = self._key(refresh, places)
+            function = partial(self._traced, refresh, places)
+            self.runners[refresh] = self.compiler.runner(key, function, tensors, list(free))
+        run = partial(self.runners[refresh], tensors)
+        results = run()
+        self.replays[refresh] = _cuda_graph(run, self.device) if self.device.type == "cuda" else run
         return results
 
-    def _key(self, places: Sequence[Place]) -> bytes:
+    def _key(self, refresh: bool, places: Sequence[Place]) -> bytes:
         model, method, adapter = self.stepper.generator, self.tap.method, self.stepper.adapter
         options = {k: v for k, v in self.inputs.items() if not isinstance(v, Tensor)}
         return content_key(
             code_digests([method, adapter, *model.modules()]),
             [type(one).__qualname__ for one in (method, adapter)],
             dict(vars(method)),
-            repr((options, settings_of(model), [name for _, name in places])),
+            repr((refresh, options, settings_of(model), [name for _, name in places])),
             model.config.to_json_string(use_diff=False),
             adapter.decoder.config._attn_implementation,
         )
@@ -238,7 +233,7 @@ class CompiledSteps:
 
     def write_back(self) -> None:
         """Leave the cache as uncompiled decoding would."""
-        self.replay, self.by_row = None, {}
+        self.replays, self.by_row = {}, {}
         for layer in self.layers:
             static.narrow(layer, self.length)
         if self.rows != sorted(self.rows):

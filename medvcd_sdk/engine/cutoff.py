@@ -44,9 +44,9 @@ class Cutoff(LogitsProcessor):
             keep |= ~self.active.to(keep.device).unsqueeze(1)
         if self.beams:
             # Beams add log-probabilities up, which dropped tokens must not go on weighing down.
-            dropped = ~keep & ~plausible(logits, self.plausibility)
-            scores = scores - scored.masked_fill(dropped, -torch.inf).logsumexp(-1, keepdim=True)
-        return scores.masked_fill(~keep, -torch.inf)
+            counted = scored.where(keep | plausible(logits, self.plausibility), -torch.inf)
+            scores = scores - counted.logsumexp(-1, keepdim=True)
+        return scores.where(keep, -torch.inf)
 
     def _check_finite(self) -> None:
         parts = (self.step.logits, self.step.contrast, self.scored)

@@ -20,13 +20,12 @@ from medvcd_sdk.engine.kernels import (
     use_few_row_products,
     without_view_tracking,
 )
-from medvcd_sdk.engine.static import appending_in_place
+from medvcd_sdk.engine.static import appending_in_place, spare_room
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.tap import Pass
 from medvcd_sdk.plugin.method import Method, Step
 
 Observer = Callable[[Step, Tensor], None]
-_GROWTH = 64
 
 
 @dataclass
@@ -87,7 +86,7 @@ class Decoding:
         if self.tap:
             now.length += self.tap.queries - 1
             if now.length > self.tap.capacity:
-                self.tap.resize(now.length + _GROWTH)
+                self.tap.resize(now.length + spare_room(device))
         with ExitStack() as stack:
             stack.enter_context(caches.forgetting_contrast_row(self.cache, self.tap))
             if not self.untouched:

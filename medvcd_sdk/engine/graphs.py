@@ -1,10 +1,11 @@
 """Traces a step as one graph, and cuts that graph where it repeats.
 
-Compiling thirty layers takes ten times as long as compiling the three pieces that differ: the start
-with the first layer, any later layer, and the head.
+Compiling thirty layers takes ten times as long as compiling the three pieces that differ: the
+start, any layer, and the head.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from medvcd_sdk.engine.kernels import compilable_bmm
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 FreeDims = Mapping[int, str]
@@ -23,6 +26,16 @@ def end_piece(*_: object) -> None:
     """While tracing, allow a cut here."""
     if mode := get_proxy_mode():
         next(iter(reversed(mode.tracer.graph.nodes))).meta["ends_piece"] = True
+
+
+@contextmanager
+def in_first_piece() -> Iterator[None]:
+    """While tracing, move work that all layers share out of the one that happens to do it."""
+    mode = get_proxy_mode()
+    start = len(mode.tracer.graph.nodes) if mode else 0
+    yield
+    for node in list(mode.tracer.graph.nodes)[start:] if mode else ():
+        node.meta["shared"] = True
 
 
 def trace(
@@ -45,7 +58,8 @@ def trace(
 
     with mode:
         fakes = list(map(stand_in, tensors, free))
-        graph = make_fx(lambda *given: list(function(given)), tracing_mode="symbolic")(*fakes)
+        rewrites = {torch.ops.aten.bmm.default: compilable_bmm}
+        graph = make_fx(lambda *given: list(function(given)), rewrites, "symbolic")(*fakes)
     if fixed := [name for name, size in symbols.items() if size.node.expr.is_number]:
         raise ValueError(f"The step holds only for the present {fixed[0]}.")
     return graph
@@ -64,10 +78,32 @@ def _is_tensor(node: fx.Node) -> bool:
     return node.op != "get_attr" and isinstance(node.meta.get("val"), Tensor | list | tuple)
 
 
+def _read_sizes_from_arguments(nodes: list[fx.Node], arguments: list[fx.Node]) -> None:
+    """Tracing takes a size from any tensor that has it, which would tie one piece to another."""
+    sources = {
+        str(size): (argument, dim)
+        for argument in arguments
+        for dim, size in enumerate(argument.meta["val"].shape)
+    }
+    for node in nodes:
+        if node.target is torch.ops.aten.sym_size.int:
+            node.args = sources.get(str(node.meta["val"]), node.args)
+
+
+def _used_outside(node: fx.Node, group: set[fx.Node]) -> bool:
+    return any(
+        _used_outside(user, group)
+        if isinstance(user.meta.get("val"), torch.SymInt)
+        else user not in group
+        for user in node.users
+    )
+
+
 def cut(whole: fx.GraphModule) -> tuple[list[Piece], list[int]]:
     """The pieces, and the indices of the step's results."""
     nodes = list(whole.graph.nodes)
     arguments = [node for node in nodes if node.op == "placeholder"]
+    _read_sizes_from_arguments(nodes, arguments)
     groups: list[list[fx.Node]] = [[]]
     for node in nodes[len(arguments) : -1]:
         schema = getattr(node.target, "_schema", None)
@@ -75,7 +111,7 @@ def cut(whole: fx.GraphModule) -> tuple[list[Piece], list[int]]:
             # Else a cache that is written in one piece would be copied to the next.
             node.replace_all_uses_with(node.all_input_nodes[0])
         if _is_tensor(node) or (schema and schema.is_mutable):
-            groups[-1].append(node)
+            groups[0 if node.meta.get("shared") else -1].append(node)
         if node.meta.get("ends_piece"):
             groups.append([])
     index = {node: place for place, node in enumerate(arguments)}
@@ -103,7 +139,8 @@ def _piece(whole: fx.GraphModule, group: list[fx.Node], index: dict[fx.Node, int
 
     for node in group:
         local(node)
-    results = [node for node in group if not node.users.keys() <= set(group)]
+    members = set(group)
+    results = [node for node in group if _used_outside(node, members)]
     graph.output([graph.call_method("contiguous", (copies[node],)) for node in results])
     reads.reverse()
     examples = [node.meta["val"] for node in reads]

@@ -1,4 +1,4 @@
-"""Matrix products for the few rows of a decoding step.
+"""Matrix products for the few rows of a decoding step or a short prompt.
 
 On some processors `F.linear` reads the weights at half the speed for a few rows that it does for
 one, and other forms of the product do not. They are timed once a process, on the model's weights.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from torch.nn.functional import linear
 Product = Callable[..., Tensor]
 
 # For up to so many rows, the choice is measured at so many.
-_ROW_CLASSES = {4: 4, 64: 14}
+_ROW_CLASSES = {4: 4, 64: 14, 192: 96}
 # A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
 # long as the running sums fit in its registers.
 _MOST_STREAMS = 4
@@ -50,9 +51,9 @@ def weights_first(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return (product if bias is None else product.add_(bias)).view(*x.shape[:-1], -1)
 
 
-def one_part_each(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Each thread multiplies by its own part of the weight."""
-    parts = math.gcd(len(weight), torch.get_num_threads())
+def in_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each thread multiplies by parts of the weight that are its own. Two each was quickest."""
+    parts = math.gcd(len(weight), 2 * torch.get_num_threads())
     rows = x.reshape(1, -1, x.shape[-1]).expand(parts, -1, -1)
     product = torch.bmm(rows, weight.unflatten(0, (parts, -1)).mT).transpose(0, 1)
     product = product.reshape(*x.shape[:-1], -1)
@@ -68,7 +69,7 @@ def _measure(rows: int, weights: Sequence[Tensor]) -> Product:
             product(inputs[weight.shape[1]], weight)
         return time.perf_counter() - start
 
-    products: list[Product] = [linear, weights_first, one_part_each]
+    products: list[Product] = [linear, weights_first, in_parts]
     rounds = [list(map(seconds, products)) for _ in range(2)]
     times = [min(each) for each in zip(*rounds, strict=True)]
     # The margin keeps noise from changing the choice, and so the rounding, between processes.
@@ -117,13 +118,28 @@ def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> Iterator[Non
             vars(layer)["forward"] = whole
 
 
+def _stored(x: Tensor) -> Tensor:
+    """Makes the compiler store `x`, where it would work it out again for each output."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def compilable_bmm(few: Tensor, many: Tensor) -> Any:
+    """Attention's products, as sums. For a few queries, BLAS spends longer packing the keys."""
+    rows = few.shape[1]
+    if few.device.type != "cpu" or not isinstance(rows, int) or rows > _ACCUMULATORS:
+        return NotImplemented
+    return _stored(
+        torch.stack([(row.unsqueeze(2) * many).sum(1) for row in _stored(few).unbind(1)], 1)
+    )
+
+
 def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
     """The product to trace. As sums, it compiles to one loop that reads each weight once."""
     rows = x.reshape(-1, x.shape[-1])
     if not isinstance(rows.shape[0], int) or rows.shape[0] > _ACCUMULATORS:
-        return one_part_each(x, layer.weight, layer.bias)
-    # Makes the compiler store the rows, where it would work their norm out again for each output.
-    rows = rows.contiguous().as_strided(rows.shape, (rows.shape[1], 1))
+        return in_parts(x, layer.weight, layer.bias)
+    rows = _stored(rows)
     streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // len(rows)))
     parts = layer.weight.chunk(streams)
     product = torch.cat([(part * row).sum(-1) for row in rows for part in parts])

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
-_SPARE = 64
+
+def spare_room(device: torch.device) -> int:
+    """How many tokens a cache grows by. A compiled step attends over the empty ones too."""
+    return 64 if device.type == "cpu" else 256
 
 
 def _append(held: Tensor, new: Tensor, *, own: bool) -> Tensor:
@@ -20,7 +23,8 @@ def _append(held: Tensor, new: Tensor, *, own: bool) -> Tensor:
     if own and room >= shape[2]:
         grown = held.as_strided(shape, (heads * room * width, room * width, width, 1))
     else:
-        grown = held.new_empty(batch, heads, shape[2] + _SPARE, width)[:, :, : shape[2]]
+        grown = held.new_empty(batch, heads, shape[2] + spare_room(held.device), width)
+        grown = grown[:, :, : shape[2]]
         grown[:, :, :length] = held
     grown[:, :, length:] = new
     return grown

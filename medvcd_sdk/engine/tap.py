@@ -6,11 +6,12 @@ prompt attends as it always does, while its history is summed; the method steers
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from medvcd_sdk.engine.graphs import in_first_piece
 from medvcd_sdk.engine.memory import Memory
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.ops import MASKED
@@ -34,6 +35,8 @@ class Pass:
     refresh: bool = False
     real: Tensor | None = None
     """Which of the pass's prompt tokens are not padding: (batch, tokens)."""
+    in_place: bool = False
+    """Whether what a method stores must go into the tensors that it replaces."""
     views: dict[Any, "_Keys"] = field(default_factory=dict)
     taps: int = 0
 
@@ -50,6 +53,17 @@ class _Keys:
     mask: Tensor
     visual: Tensor | None
     visual_column: Tensor | None
+
+
+class _Layer(NamedTuple):
+    """What one attention module hands over beside its queries."""
+
+    index: int
+    keys: _Keys
+    key: Tensor
+    value: Tensor
+    softcap: float | None
+    position_bias: Tensor | None
 
 
 def _sees(mask: Tensor) -> Tensor:
@@ -145,16 +159,15 @@ class Tap:
         if position_bias is not None:
             position_bias = position_bias.expand(len(key), -1, -1, -1).unflatten(1, (heads, -1))
         keys = self._keys(site, key, attention_mask)
+        layer = _Layer(index, keys, key, value, softcap, position_bias)
         prompt = query.shape[3] - self.queries
         outputs = []
         if prompt:
-            outputs = self._attend_prompt(index, keys, query, key, value, softcap, position_bias)
+            outputs = self._attend_prompt(layer, query)
             query = query[:, :, :, prompt:]
         if self.now.real is not None and self.keeps_history and not site.cross:
             self.prompt_history[index] = self.layers[index].resized(int(self.now.slot))
-        if position_bias is not None:
-            position_bias = self._for_last_queries(position_bias, keys.own)
-        output = self._attend_newest(index, keys, query, key, value, softcap, position_bias)
+        output = self._attend_newest(layer, query)
         if outputs:
             output = torch.cat([*outputs, output], 3)
         return output.flatten(1, 2).transpose(1, 2).contiguous(), None
@@ -172,10 +185,14 @@ class Tap:
         return torch.cat([row, swapped], -2)
 
     def _keys(self, site: Site, key: Tensor, mask: Tensor | None) -> _Keys:
+        identity = (site.cross, key.device, id(mask) if mask is not None else -key.shape[2])
+        if identity not in self.now.views:
+            with in_first_piece():
+                self.now.views[identity] = self._view(site, key, mask)
+        return self.now.views[identity]
+
+    def _view(self, site: Site, key: Tensor, mask: Tensor | None) -> _Keys:
         batch, _, length, _ = key.shape
-        identity = (site.cross, key.device, id(mask) if mask is not None else -length)
-        if identity in self.now.views:
-            return self.now.views[identity]
         offset = 0 if site.cross else self.now.length - length
         if offset < 0 or (mask is not None and (mask.ndim != 4 or mask.shape[1] != 1)):
             raise UnsupportedError(
@@ -206,9 +223,7 @@ class Tap:
                 hidden = store["hidden"][:, None, None, window].to(key.device)
                 sees = sees & ~torch.cat([torch.zeros_like(hidden), hidden], 2)
         bias = _bias(sees, dtype)
-        keys = _Keys(mask, window, visible, own, bias.unsqueeze(2), bias[:, :, :1], visual, column)
-        self.now.views[identity] = keys
-        return keys
+        return _Keys(mask, window, visible, own, bias.unsqueeze(2), bias[:, :, :1], visual, column)
 
     def _per_key(self, index: int, keys: _Keys, shape: tuple[int, ...], name: str) -> Tensor:
         store = self.layers[index].per_key
@@ -225,16 +240,8 @@ class Tap:
             return received, None
         return received, self._per_key(index, keys, query.shape[:2], "to_image")
 
-    def _attend_prompt(
-        self,
-        index: int,
-        keys: _Keys,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        softcap: float | None,
-        position_bias: Tensor | None,
-    ) -> list[Tensor]:
+    def _attend_prompt(self, layer: _Layer, query: Tensor) -> list[Tensor]:
+        index, keys, key, value, softcap, position_bias = layer
         assert self.now.real is not None
         cross, mask = self.sites[index].cross, keys.source
         count = query.shape[3] - self.queries
@@ -274,19 +281,12 @@ class Tap:
                 to_image[..., first + start : first + block.stop] = given
         return outputs
 
-    def _attend_newest(
-        self,
-        index: int,
-        keys: _Keys,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        softcap: float | None,
-        position_bias: Tensor | None,
-    ) -> Tensor:
+    def _attend_newest(self, layer: _Layer, query: Tensor) -> Tensor:
+        index, keys, key, value, softcap, position_bias = layer
         logits = _logits(query.flatten(2, 3), key, softcap).unflatten(2, (-1, self.queries))
         logits = logits + keys.bias
         if position_bias is not None:
+            position_bias = self._for_last_queries(position_bias, keys.own)
             logits = logits + position_bias
         weights = logits.softmax(-1)
         if self.row and self.sites[index].cross:
@@ -304,7 +304,8 @@ class Tap:
             self.prompt_attention.append(torch.nn.functional.pad(row, (keys.window.start, 0)))
         extra = None
         if self.steers:
-            site = self.sites[index]
+            site, memory = self.sites[index], self.layers[index].other
+            held = dict(memory) if self.now.in_place else {}
             steered, extra = self.method.attend(
                 Attention(
                     layer=site.layer,
@@ -323,9 +324,10 @@ class Tap:
                     received=received,
                     to_image=to_image,
                     per_key=partial(self._per_key, index, keys, key.shape[:2]),
-                    memory=self.layers[index].other,
+                    memory=memory,
                 )
             )
+            memory.update({k: t.copy_(memory[k]) for k, t in held.items() if t is not memory[k]})
             if (active := self.shared.other.get("active")) is not None:
                 active = active.to(key.device).view(-1, 1, 1, 1)
                 steered = steered.where(active, own_weights)

@@ -7,15 +7,17 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.ops import MASKED
 from medvcd_sdk.ops.calibration import calibrate, sink_weights
-from medvcd_sdk.ops.clustering import density_peaks, merge_shares, rows_of
+from medvcd_sdk.ops.clustering import NEIGHBOURS, density_peaks, merge_shares, rows_of
 from medvcd_sdk.ops.contrast import contrast, random_subset
-from medvcd_sdk.ops.selection import least_salient, vats_scores, visual_saliency
+from medvcd_sdk.ops.selection import least_salient, most_pruned, vats_scores, visual_saliency
 from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need, Step
+
+# A compiled selection holds the distances between all its pruned keys at once.
+_MOST_COMPILED = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,10 @@ class MedVCD(Method):
     def refreshes(self, step: int) -> bool:
         return self.keep_ratio < 1 and step % self.refresh_every == 0
 
+    def compiles_refresh(self, keys: int) -> bool:
+        pruned = most_pruned(keys, self.keep_ratio)
+        return max(self.clusters, NEIGHBOURS) < pruned <= _MOST_COMPILED
+
     def contrast_row(self) -> ContrastRow:
         hide = partial(random_subset, ratio=self.mask_ratio, seed=self.seed)
         return ContrastRow(hide, self.stop_layer)
@@ -91,25 +97,25 @@ class MedVCD(Method):
     def attend(self, attention: Attention) -> Mix:
         assert attention.received is not None
         logits, memory = attention.logits, attention.memory
-        selects = self.keep_ratio < 1 and attention.visual is not None
-        slots, keys = self.clusters if selects else 0, logits.shape[-1]
-        if selects and attention.refresh:
-            self._select(attention)
-        if slots:
-            merged = attention.logits_for(memory["keys"])
-            if attention.position_bias is not None:
-                merged = merged + memory["position_bias"]
-            logits = torch.cat([logits, merged], -1)
+        on_logits = self.calibrate_on == "logits"
         if self.beta:
-            # A merged slot is no sink.
-            sinks = pad(sink_weights(attention.received, attention.mask), (0, slots))
-            logits = calibrate(logits, sinks, self.beta, on_logits=self.calibrate_on == "logits")
-        if not selects:
+            sinks = sink_weights(attention.received, attention.mask)
+            logits = calibrate(logits, sinks, self.beta, on_logits=on_logits)
+        if self.keep_ratio == 1 or attention.visual is None:
             return Mix(logits.softmax(-1))
-        # A pruned key counts for nothing, and a merged slot for as many keys as it holds.
-        counts = [attention.per_key("pruned"), *([memory["log_size"]] if slots else [])]
-        weights = (logits + torch.cat(counts, -1).unsqueeze(2)).softmax(-1)
-        return Mix(weights[..., :keys], weights[..., keys:] @ memory["values"] if slots else None)
+        if attention.refresh:
+            self._select(attention)
+        logits = logits + attention.per_key("pruned").unsqueeze(2)
+        if not self.clusters:
+            return Mix(logits.softmax(-1))
+        merged = attention.logits_for(memory["keys"])
+        if attention.position_bias is not None:
+            merged = merged + memory["position_bias"]
+        # A merged slot is no sink, and counts for as many keys as it holds.
+        merged = calibrate(merged, 0.0, self.beta, on_logits=on_logits) + memory["log_size"]
+        weights = torch.cat([logits, merged], -1).softmax(-1)
+        keys = logits.shape[-1]
+        return Mix(weights[..., :keys], weights[..., keys:] @ memory["values"])
 
     def _select(self, attention: Attention) -> None:
         """Choose the keys to prune until the next refresh, and merge them."""
@@ -134,7 +140,7 @@ class MedVCD(Method):
         attention.memory.update(
             keys=shares @ keys,
             values=shares @ values,
-            log_size=members.sum(-1).to(scores.dtype).log().clamp(min=MASKED),
+            log_size=members.sum(-1, dtype=scores.dtype).log().clamp(min=MASKED).unsqueeze(2),
         )
         if attention.position_bias is not None:
             bias = attention.position_bias.take_along_dim(index.unsqueeze(2), -1)

@@ -1,10 +1,9 @@
 """Density-peak clustering with k nearest neighbours (DPC-kNN; Du et al. 2016)."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
+NEIGHBOURS = 5
 # Distances are taken a block of points at a time, so that memory grows linearly.
 _BLOCK = 128
 
@@ -14,44 +13,50 @@ def rows_of(points: Tensor, index: Tensor) -> Tensor:
     return points.gather(-2, index.unsqueeze(-1).expand(*index.shape, points.shape[-1]))
 
 
-def _distances(some: Tensor, points: Tensor, valid: Tensor) -> Iterator[Tensor]:
-    """Squared distances from blocks of `some` to `points`; infinite to those not valid."""
-    norms = points.square().sum(-1).masked_fill_(~valid, torch.inf).unsqueeze(1)
-    for block in some.split(_BLOCK, 1):
-        distances = torch.baddbmm(norms, block, points.mT, alpha=-2)
-        yield distances.add_(block.square().sum(-1, keepdim=True))
+def _blocks(count: int) -> list[slice]:
+    if isinstance(count, torch.SymInt):  # A compiled graph cannot loop over a size that varies.
+        return [slice(0, count)]
+    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
 
 
-def densities(points: Tensor, valid: Tensor, neighbours: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-densities of (sets, n, width) points, then their nearest points' distances and indices.
+def _distances(some: Tensor, points: Tensor, norms: Tensor) -> Tensor:
+    """Squared distances, less the squared norm of `some`, which changes no row's order."""
+    return torch.baddbmm(norms.unsqueeze(1), some, points.mT, alpha=-2)
 
-    A log-density is minus the mean squared distance to the nearest points, itself included.
+
+def _norms(points: Tensor, valid: Tensor) -> Tensor:
+    """Squared norms. A point that is not valid is infinitely far from all."""
+    return torch.linalg.vecdot(points, points).where(valid, torch.inf)
+
+
+def densities(points: Tensor, valid: Tensor, neighbours: int) -> Tensor:
+    """Log-densities of (sets, n, width) points.
+
+    That is minus the mean squared distance to the nearest points, the point itself included.
     """
-    count = min(neighbours, points.shape[1])
-    blocks = [block.topk(count, largest=False) for block in _distances(points, points, valid)]
-    distances, nearest = (torch.cat(parts, 1) for parts in zip(*blocks, strict=True))
-    mean = distances.nan_to_num(posinf=0).sum(-1) / valid.sum(-1, keepdim=True).clamp(1, count)
-    return (mean / -points.shape[-1]).masked_fill_(~valid, -torch.inf), distances, nearest
-
-
-def _separations(points: Tensor, valid: Tensor, neighbours: int) -> tuple[Tensor, Tensor]:
-    """Log-densities, and each point's squared distance to the nearest denser one."""
-    density, distances, nearest = densities(points, valid, neighbours)
-    rank = density.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
-    theirs = rank.gather(1, nearest.flatten(1)).view_as(nearest)
-    separation = distances.masked_fill_(theirs >= rank.unsqueeze(-1), torch.inf).amin(-1)
-    # Only the few points without a denser neighbour have to look further.
-    lonely = separation.isinf() & valid
-    index = lonely.byte().topk(max(1, int(lonely.sum(-1).max()))).indices
-    blocks = _distances(rows_of(points, index), points, valid)
-    further = [
-        block.masked_fill_(rank.unsqueeze(1) >= own.unsqueeze(-1), torch.inf).amin(-1)
-        for block, own in zip(blocks, rank.gather(1, index).split(_BLOCK, 1), strict=True)
+    norms, count = _norms(points, valid), min(neighbours, points.shape[1])
+    nearest = [
+        _distances(points[:, block], points, norms).topk(count, largest=False).values
+        for block in _blocks(points.shape[1])
     ]
-    return density, separation.scatter_(1, index, torch.cat(further, 1))
+    total = (torch.cat(nearest, 1) + norms.unsqueeze(-1)).nan_to_num(posinf=0).sum(-1)
+    terms = valid.sum(-1, keepdim=True).clamp(max=count) * -points.shape[-1]
+    return (total / terms).where(valid, -torch.inf)
 
 
-def density_peaks(points: Tensor, valid: Tensor, clusters: int, neighbours: int = 5) -> Tensor:
+def _separations(points: Tensor, norms: Tensor) -> Tensor:
+    """Each point's squared distance to the nearest one before it."""
+    nearest = []
+    for block in _blocks(points.shape[1]):
+        distances = _distances(points[:, block], points[:, : block.stop], norms[:, : block.stop])
+        later = distances.new_full(distances.shape[1:], torch.inf).triu(block.start)
+        nearest.append(distances.add_(later).amin(-1))
+    return torch.cat(nearest, 1) + norms
+
+
+def density_peaks(
+    points: Tensor, valid: Tensor, clusters: int, neighbours: int = NEIGHBOURS
+) -> Tensor:
     """Assign the valid `points`, (..., n, width), to clusters. Returns (..., clusters, n), bool.
 
     Centres are the points that are both dense and far from any denser point. Ties go to the earlier
@@ -61,12 +66,14 @@ def density_peaks(points: Tensor, valid: Tensor, clusters: int, neighbours: int 
     valid = valid.expand(*sets, count).reshape(-1, count)
     # Keys share a large offset, which would drown their differences in rounding.
     points = (points - points[..., :1, :]).reshape(-1, count, width)
-    density, separation = _separations(points, valid, neighbours)
-    tiny = torch.finfo(points.dtype).tiny
-    peak = density.add(separation.clamp_(min=tiny).log_(), alpha=0.5).where(valid, -torch.inf)
-    centres = peak.argsort(dim=-1, descending=True, stable=True)[:, :clusters]
-    blocks = _distances(points, rows_of(points, centres), valid.gather(1, centres))
-    labels = torch.cat([block.min(-1).indices for block in blocks], 1).where(valid, -1)
+    density, order = densities(points, valid, neighbours).sort(descending=True, stable=True)
+    ranked, counts = rows_of(points, order), valid.gather(1, order)
+    norms = _norms(ranked, counts)
+    separation = _separations(ranked, norms).clamp(min=torch.finfo(points.dtype).tiny)
+    peak = density.add(separation.log(), alpha=0.5).where(counts, -torch.inf)
+    centres = peak.argsort(descending=True, stable=True)[:, :clusters]
+    distances = _distances(points, rows_of(ranked, centres), norms.gather(1, centres))
+    labels = distances.min(-1).indices.where(valid, -1)
     members = labels.unsqueeze(1) == torch.arange(clusters, device=points.device).unsqueeze(-1)
     return members.view(*sets, clusters, count)
 

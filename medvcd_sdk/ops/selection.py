@@ -1,14 +1,18 @@
 """Visual-aware token selection (VATS): Eq. 4 and 5."""
 
 from fractions import Fraction
+from functools import lru_cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+Count = TypeVar("Count", int, Tensor)
+
 
 def visual_saliency(to_image: Tensor, visible: Tensor) -> Tensor:
     """Eq. 5: the softmax, over tokens, of the attention that each gave to the image."""
-    return to_image.masked_fill(~visible, -torch.inf).softmax(-1)
+    return to_image.where(visible, -torch.inf).softmax(-1)
 
 
 def vats_scores(attention: Tensor, saliency: Tensor, saliency_weight: float) -> Tensor:
@@ -17,13 +21,23 @@ def vats_scores(attention: Tensor, saliency: Tensor, saliency_weight: float) -> 
     The paper squares the logit q·k. Most logits are negative, so that ranks the least attended
     keys first; pass softmax weights instead. The query heads that share a key vote by their mean.
     """
-    return attention.square().mean(-2) + saliency_weight * saliency
+    return attention.square().mean(-2).add(saliency, alpha=saliency_weight)
 
 
-def share_of(count: Tensor, ratio: float) -> Tensor:
+@lru_cache
+def _fraction(ratio: float) -> Fraction:
+    return Fraction(ratio).limit_denominator(10_000)
+
+
+def share_of(count: Count, ratio: float) -> Count:
     """ceil(count * ratio), in integers so that 0.8 of 5,000 is never 4,001."""
-    exact = Fraction(ratio).limit_denominator(10_000)
-    return (count * exact.numerator + exact.denominator - 1) // exact.denominator
+    exact = _fraction(ratio)
+    return (count * exact.numerator + (exact.denominator - 1)) // exact.denominator
+
+
+def most_pruned(keys: int, keep_ratio: float) -> int:
+    """How many indices `least_salient` returns. It is never none."""
+    return min(keys, keys - share_of(keys, keep_ratio) + 1)
 
 
 def least_salient(
@@ -36,6 +50,6 @@ def least_salient(
     """
     count = visible.sum(-1, keepdim=True)
     to_prune = count - share_of(count, keep_ratio).clamp(min=1)
-    most = min(scores.shape[-1], int(scores.shape[-1] * (1 - keep_ratio)) + 1)
+    most = most_pruned(scores.shape[-1], keep_ratio)
     order = scores.masked_fill(~visible | protected, torch.inf).argsort(dim=-1, stable=True)
     return order[..., :most], torch.arange(most, device=scores.device) < to_prune

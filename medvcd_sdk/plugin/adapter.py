@@ -121,9 +121,13 @@ class Adapter(ABC):
             return self._untappable
         if config.is_encoder_decoder and self.sites and not self.image_in_cross_attention:
             return "its decoder merges cross-attention into self-attention"
-        if state := private_state(self.model):
+        if state := self._private_state:
             return f"it carries {state} from step to step, which the engine cannot follow"
         return None
+
+    @cached_property
+    def _private_state(self) -> str | None:
+        return private_state(self.model)
 
     @cached_property
     def _untappable(self) -> str | None:

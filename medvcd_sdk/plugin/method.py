@@ -159,7 +159,11 @@ class Method:
         """Raise if the settings do not suit a decoder of `depth` layers, or this search."""
 
     def refreshes(self, step: int) -> bool:
-        """Whether `attend` does occasional work at this step, which then runs uncompiled."""
+        """Whether `attend` does occasional work at this step."""
+        return False
+
+    def compiles_refresh(self, keys: int) -> bool:
+        """Whether that work can be compiled for this many keys. If not, its step runs as it is."""
         return False
 
     def attend(self, attention: Attention) -> Mix:

@@ -12,6 +12,7 @@ from original_layouts import write_internvl2
 from medvcd_sdk import Method, load, wrap
 from medvcd_sdk.engine import compiler, graphs, kernels
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.methods import medvcd
 from medvcd_sdk.testing.catalogue import tiny_model
 
 
@@ -70,12 +71,22 @@ def test_a_step_is_one_graph_for_every_length_with_no_host_read():
     wrapped = interpreted(tiny.llava(num_hidden_layers=4).double(), refresh_every=7)
     assert_same_as_uncompiled(wrapped, tiny.prompt(5), steps=80, num_beams=2)
     assert_same_as_uncompiled(wrapped, tiny.prompt(90, images=2), num_beams=2)
-    [(whole, pieces, _)] = wrapped.compiler.traces.values()
-    operators = [str(node.target) for node in whole.graph.nodes]
+    step, selection = wrapped.compiler.traces.values()
     # Three softmaxes a layer: the attention, SAC's sinks, and the weights that VATS leaves.
-    assert sum("softmax" in operator for operator in operators) == 3 * 4
-    assert not any("scalar_dense" in operator or "nonzero" in operator for operator in operators)
-    assert len({piece.graph.code for piece in pieces}) == 3
+    # A selection adds the visual saliency.
+    for (whole, pieces, _), softmaxes in ((step, 3), (selection, 4)):
+        operators = [str(node.target) for node in whole.graph.nodes]
+        assert sum("softmax" in operator for operator in operators) == softmaxes * 4
+        assert not any("scalar_dense" in name or "nonzero" in name for name in operators)
+        assert len({piece.graph.code for piece in pieces}) == 3
+
+
+@pytest.mark.parametrize("options", [{"keep_ratio": 0.97}, {"keep_ratio": 0.1}])
+def test_a_selection_of_very_few_or_very_many_keys_runs_uncompiled(options, monkeypatch):
+    monkeypatch.setattr(medvcd, "_MOST_COMPILED", 40)
+    wrapped = interpreted(tiny.llava(num_hidden_layers=1), refresh_every=3, **options)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=7, num_beams=2)
+    assert len(wrapped.compiler.traces) == 1
 
 
 def test_one_graph_serves_every_larger_batch():
@@ -83,7 +94,7 @@ def test_one_graph_serves_every_larger_batch():
     rows = [tiny.prompt(4, 2), tiny.prompt(9, seed=1), tiny.prompt(2, seed=2)]
     assert_same_as_uncompiled(wrapped, tiny.batch(rows))
     assert_same_as_uncompiled(wrapped, tiny.batch(rows[:2]), num_beams=3)
-    assert len(wrapped.compiler.traces) == 1
+    assert len(wrapped.compiler.traces) == 2  # A step, and a step that selects.
 
 
 @pytest.mark.parametrize("method", ["plain", "medvcd-paper", "vcd", "m3id", "pai", "dola"])

@@ -28,7 +28,7 @@ def partition(labels):
 def test_the_worked_example_of_dpc_knn():
     points, valid = torch.tensor([[0, 0.1, 0.3, 2, 2.2, 2.7]]).T, torch.ones(6, dtype=torch.bool)
     density = [0.9672, 0.9835, 0.9576, 0.8381, 0.9079, 0.7814]
-    assert densities(points[None], valid[None], 3)[0][0].exp().tolist() == pytest.approx(
+    assert densities(points[None], valid[None], 3)[0].exp().tolist() == pytest.approx(
         density, abs=1e-4
     )
     assert density_peaks(points, valid, 2, 3).int().argmax(0).tolist() == [0, 0, 0, 1, 1, 1]
@@ -112,6 +112,8 @@ def test_beams_are_found_where_reassign_puts_them(rounds):
 @given(seeds, st.integers(1, 9), st.integers(1, 12), st.booleans())
 def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias):
     layer, x = torch.nn.Linear(5, outputs, bias=has_bias).double(), normal(seed, rows, 2, 5)
-    for product in (kernels.weights_first, kernels.one_part_each):
+    for product in (kernels.weights_first, kernels.in_parts):
         torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
     torch.testing.assert_close(kernels.compilable_product(layer, x), layer(x))
+    many = normal(seed + 1, rows, outputs, 5).mT
+    torch.testing.assert_close(kernels.compilable_bmm(x, many), x @ many)
