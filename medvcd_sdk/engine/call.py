@@ -24,6 +24,7 @@ from medvcd_sdk.engine.request import (
     check_call,
     check_images,
     check_model,
+    naming_image_mismatch,
     naming_options,
     settle_search,
 )
@@ -207,7 +208,12 @@ class Call:
             raise UnsupportedError(f"{type(generator).__name__} keeps no standard `cache`.")
         ids, kwargs = self.unexpanded or (input_ids, {})
         decoding = self.decoding = self._install(generator, len(ids))
-        output = prefill(ids, config, model_kwargs | kwargs, **options)
+        in_prompt = decoding.stepper.row and not self.adapter.image_in_cross_attention
+        with naming_image_mismatch(
+            new_turn=bool(self.carry and media_of(self.adapter, self.inputs)),
+            repeats_image_token=bool(in_prompt and self.visual[:, -1].any()),
+        ):
+            output = prefill(ids, config, model_kwargs | kwargs, **options)
         decoding.prefilling, step = False, decoding.step
         self._remember_prompt()
         if self.method.needs and not self.active.all():

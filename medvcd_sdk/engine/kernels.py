@@ -18,8 +18,8 @@ from torch.nn.functional import linear
 
 Product = Callable[..., Tensor]
 
-# For up to so many rows, the choice is measured at so many.
-_ROW_CLASSES = {4: 4, 64: 14, 192: 96}
+# For up to so many rows, the choice is measured at so many. Round numbers flatter some forms.
+_ROW_CLASSES = {4: 4, 64: 14, 192: 90}
 # A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
 # long as the running sums fit in its registers.
 _MOST_STREAMS = 4
@@ -70,7 +70,7 @@ def _measure(rows: int, weights: Sequence[Tensor]) -> Product:
         return time.perf_counter() - start
 
     products: list[Product] = [linear, weights_first, in_parts]
-    rounds = [list(map(seconds, products)) for _ in range(2)]
+    rounds = [list(map(seconds, products)) for _ in range(3)]
     times = [min(each) for each in zip(*rounds, strict=True)]
     # The margin keeps noise from changing the choice, and so the rounding, between processes.
     return next(p for p, took in zip(products, times, strict=True) if took < 1.1 * min(times))

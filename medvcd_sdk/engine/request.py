@@ -1,7 +1,8 @@
-"""Checks that run before any work."""
+"""Checks of a call, nearly all of which run before any work."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from numbers import Integral
 from typing import Any
@@ -31,6 +32,22 @@ def naming_options(check: Callable[..., Any]) -> Callable[..., Any]:
             raise OptionError(f"`generate` refuses its arguments: {error}") from None
 
     return checked
+
+
+@contextmanager
+def naming_image_mismatch(*, new_turn: bool, repeats_image_token: bool) -> Iterator[None]:
+    """Only the model can count its image tokens, and it knows of no cache or contrast row."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, MedVCDError) or not (new_turn or repeats_image_token):
+            raise
+        fix = (
+            "The prompt ends with an image, which a contrast row cannot repeat. Put text after it."
+            if repeats_image_token
+            else "With `cache`, pass pixels for the new images alone; or all, without `cache`."
+        )
+        raise InputError(f"The prompt does not fit its images ({error}). {fix}") from None
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -58,7 +58,8 @@ class _Keys:
 class _Layer(NamedTuple):
     """What one attention module hands over beside its queries."""
 
-    index: int
+    place: int
+    """In `Tap.sites`."""
     keys: _Keys
     key: Tensor
     value: Tensor

@@ -26,7 +26,7 @@ def _distances(some: Tensor, points: Tensor, norms: Tensor) -> Tensor:
 
 def _norms(points: Tensor, valid: Tensor) -> Tensor:
     """Squared norms. A point that is not valid is infinitely far from all."""
-    return torch.linalg.vecdot(points, points).where(valid, torch.inf)
+    return points.square().sum(-1).where(valid, torch.inf)
 
 
 def densities(points: Tensor, valid: Tensor, neighbours: int) -> Tensor:

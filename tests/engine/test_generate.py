@@ -197,6 +197,27 @@ def test_a_second_turn_equals_a_fresh_run(model, method, turn, first):
     assert again.cache is earlier.cache
 
 
+def test_a_second_turn_given_the_old_pixels_too_says_so_and_can_be_asked_again(model):
+    wrapped, inputs, more = wrap(model), tiny.prompt(), tiny.prompt(seed=4)
+    earlier = run(wrapped, inputs)
+    ids = torch.cat([earlier.sequences, more["input_ids"]], 1)
+    whole = {
+        "input_ids": ids,
+        "pixel_values": torch.cat([i["pixel_values"] for i in (inputs, more)]),
+    }
+    with pytest.raises(InputError, match="new images alone"):
+        run(wrapped, whole, cache=earlier.cache)
+    again = run(wrapped, whole | {"pixel_values": more["pixel_values"]}, cache=earlier.cache)
+    assert_close(logits(again), logits(run(wrapped, whole)))
+
+
+def test_a_prompt_that_ends_with_its_image_is_refused_by_cause(model):
+    inputs = tiny.prompt(words=0)
+    inputs |= {name: inputs[name][:, :-1] for name in ("input_ids", "attention_mask")}
+    with pytest.raises(InputError, match="Put text after it"):
+        run(wrap(model), inputs)
+
+
 def test_a_cache_without_history_is_read_afresh_or_refused(model):
     inputs = tiny.prompt()
     ids = run(model, inputs).sequences
