@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from medvcd_sdk.cli.explain import explain
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.explain.destination import write_page
 from medvcd_sdk.samples import demo_image
 
 MARKUP = '</script><img src=x onerror="document.title=1"> {{ 7 * 7 }} &amp;'
@@ -63,9 +64,9 @@ def test_save_replaces_its_own_page_alone(explanation, tmp_path):
     assert "Why?" not in repr(explanation)
 
 
-def test_a_pages_name_may_start_with_a_tilde(explanation, tmp_path, monkeypatch):
+def test_a_pages_name_may_start_with_a_tilde(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert explanation.save("~page.html").samefile(tmp_path / "~page.html")
+    assert write_page("~page.html", "").samefile(tmp_path / "~page.html")
 
 
 def test_in_a_browser(explanation, tmp_path):
