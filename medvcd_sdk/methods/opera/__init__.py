@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from medvcd_sdk.errors import UnsupportedError
-from medvcd_sdk.methods.opera.loop import search
+from medvcd_sdk.methods.opera.loop import Settings, search
 from medvcd_sdk.plugin.method import Attention, Method, Mix, Need
 
 
@@ -56,4 +56,5 @@ class OPERA(Method):
         return Mix(attention.weights)
 
     def search(self) -> Callable[..., Any]:
-        return partial(search, self)
+        settings = Settings(self.scale, self.penalty_weight, self.candidates, self.threshold)
+        return partial(search, settings)

@@ -6,7 +6,7 @@ with it and then repeat their own choices, so each ends as it would alone.
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +17,18 @@ from medvcd_sdk.methods.opera.decoder import Decoder
 from medvcd_sdk.ops.over_trust import extend_columns, over_trust, penalise, renormalise
 from medvcd_sdk.plugin.method import Engine, Step
 
-if TYPE_CHECKING:
-    from medvcd_sdk.methods.opera import OPERA
-
 OPENING = 10
 """The first tokens of an answer, which have too little behind them to lean on."""
 _STATES_KEPT = 512
+
+
+class Settings(NamedTuple):
+    """As `OPERA` describes them."""
+
+    scale: float
+    penalty_weight: float
+    candidates: int
+    threshold: int
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class State:
 
 
 class Rollbacks:
-    def __init__(self, method: "OPERA", beam_search: BeamSearch) -> None:
-        self.method, self.beam_search = method, beam_search
+    def __init__(self, settings: Settings, beam_search: BeamSearch) -> None:
+        self.settings, self.beam_search = settings, beam_search
         self.states: dict[int, State] = {}
         self.used: Counter[tuple[int, int]] = Counter()
         self.bans: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
@@ -59,10 +65,10 @@ class Rollbacks:
 
     def _target(self, prompt: int, anchors: Tensor) -> int | None:
         anchor, now = int(anchors[:, -1].mode().values), anchors.shape[1] - 1
-        if anchor < OPENING or not ((anchors == anchor).sum(1) > self.method.threshold).all():
+        if anchor < OPENING or not ((anchors == anchor).sum(1) > self.settings.threshold).all():
             return None
         for target in (anchor + 1, anchor):
-            if self.used[prompt, target] < self.method.candidates:
+            if self.used[prompt, target] < self.settings.candidates:
                 return target if target < now and target in self.states else None
         return None
 
@@ -88,25 +94,25 @@ class Rollbacks:
 
 
 def _look_ahead(
-    method: "OPERA", decoder: Decoder, sequences: Tensor, scores: Tensor, columns: Tensor
+    settings: Settings, decoder: Decoder, sequences: Tensor, scores: Tensor, columns: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The penalised scores, and the anchor of most of each row's candidates."""
-    best, candidates = scores.topk(min(method.candidates, scores.shape[1]))
+    best, candidates = scores.topk(min(settings.candidates, scores.shape[1]))
     count = candidates.shape[1]
     ahead = decoder.read(
         torch.cat([sequences.repeat_interleave(count, 0), candidates.view(-1, 1)], 1)
     )
-    columns = extend_columns(columns.repeat_interleave(count, 0), ahead.on_answer, method.scale)
+    columns = extend_columns(columns.repeat_interleave(count, 0), ahead.on_answer, settings.scale)
     phi, anchors = over_trust(columns)
     penalties = -ahead.on_image if columns.shape[1] <= OPENING else phi
-    best = penalise(best, method.penalty_weight * penalties.view_as(best))
+    best = penalise(best, settings.penalty_weight * penalties.view_as(best))
     penalised = torch.full_like(scores, -torch.inf).scatter_(1, candidates, best)
     # On the CPU, a tie goes to the earliest anchor.
     return penalised, anchors.view_as(best).cpu().mode().values
 
 
 def search(
-    method: "OPERA",
+    settings: Settings,
     engine: Engine,
     model: Any,
     input_ids: Tensor,
@@ -120,7 +126,7 @@ def search(
     config = generation_config
     decoder = Decoder(engine, model, input_ids, config, arguments)
     beam_search = BeamSearch(model, config, stopping_criteria, input_ids)
-    rollbacks = Rollbacks(method, beam_search)
+    rollbacks = Rollbacks(settings, beam_search)
     shape = (decoder.prompts, config.num_beams)
     with_image = decoder.has_image.repeat_interleave(config.num_beams).unsqueeze(1)
     no_anchors = torch.zeros(*shape, 0, dtype=torch.long, device="cpu")
@@ -136,8 +142,8 @@ def search(
         logits, on_answer, _ = decoder.read(sequences)
         engine.observe(Step(sequences.new_tensor(position), logits, None, None), logits)
         plain = logits_processor(sequences, logits.log_softmax(-1))
-        columns = extend_columns(state.columns, on_answer, method.scale)
-        scores, anchor = _look_ahead(method, decoder, sequences, plain, columns)
+        columns = extend_columns(state.columns, on_answer, settings.scale)
+        scores, anchor = _look_ahead(settings, decoder, sequences, plain, columns)
         anchors = torch.cat([state.anchors, anchor.view(*shape, 1)], 2)
         if earlier := rollbacks.state_to_resume(anchors, decoder.has_image & beams.open):
             state = earlier
