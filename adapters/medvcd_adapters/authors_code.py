@@ -28,7 +28,10 @@ def _origin(model: Any) -> tuple[str, str] | None:
 
 
 class AuthorsCode(Adapter):
-    """Such models splice the image in out of sight, or keep a cache in an older form."""
+    """Refuses objects of LLaVA's, InternVL's, Qwen-VL's and open_flamingo's own code.
+
+    They splice the image in out of sight, or keep a cache in an older form.
+    """
 
     name = "authors-code"
     priority = -1

@@ -143,6 +143,8 @@ class InternVL2Prompter(PlaceholderPrompter):
 
 
 class InternVL2Loader(Loader):
+    """InternVL-2, in its authors' layout."""
+
     name = "internvl2"
     priority = 10
 

@@ -27,7 +27,7 @@ def _generates_from(model: Any, *arguments: str) -> bool:
 class NativeAdapter(TowerAdapter):
     @property
     def ignores_padding(self) -> bool:
-        # As `medvcd sweep` finds.
+        # Kosmos counts padding in new tokens' positions; HunYuan numbers images across rows.
         return self.model.config.model_type not in ("hunyuan_vl", "kosmos-2", "kosmos-2.5")
 
 

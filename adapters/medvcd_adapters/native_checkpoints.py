@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -48,8 +49,13 @@ class ProcessorPrompter(Prompter):
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> Mapping[str, Any]:
         settings = {"padding": True, "truncation": False, **self.settings}
-        if self.processor.chat_template:
-            inputs = self.processor.apply_chat_template(
+        encode = self._as_chat if self.processor.chat_template else self._as_bare_questions
+        inputs = encode(conversations, settings)
+        return {name: value for name, value in inputs.items() if name != "labels"}
+
+    def _as_chat(self, conversations: Sequence[Sequence[Turn]], settings: dict[str, Any]) -> Any:
+        try:
+            return self.processor.apply_chat_template(
                 [_messages(turns) for turns in conversations],
                 add_generation_prompt=True,
                 tokenize=True,
@@ -57,16 +63,28 @@ class ProcessorPrompter(Prompter):
                 return_tensors="pt",
                 processor_kwargs=settings,
             )
-        elif any(len(turns) > 1 or len(turns[0].images) != 1 for turns in conversations):
+        except TemplateSyntaxError as error:
+            raise CheckpointError(
+                f"The checkpoint's chat template is damaged ({error}). Download it anew."
+            ) from error
+
+    def _as_bare_questions(
+        self, conversations: Sequence[Sequence[Turn]], settings: dict[str, Any]
+    ) -> Any:
+        if any(len(turns) > 1 or len(turns[0].images) != 1 for turns in conversations):
             raise InputError("This model has no chat template: give one image, and no examples.")
-        else:
-            inputs = self.processor(
+        try:
+            return self.processor(
                 images=[turns[0].images[0] for turns in conversations],
                 text=[turns[0].question for turns in conversations],
                 return_tensors="pt",
                 **settings,
             )
-        return {name: value for name, value in inputs.items() if name != "labels"}
+        except ValueError as error:
+            raise CheckpointError(
+                "The checkpoint has no chat template, and its processor takes no bare question. "
+                "Download its chat_template file anew, or build the prompt yourself and `wrap`."
+            ) from error
 
     def encode_each(self, conversations: Sequence[Sequence[Turn]]) -> list[Mapping[str, Any]]:
         """The images are resized for the first conversation alone."""
@@ -92,6 +110,7 @@ class NativeLoader(Loader):
     """Any image-text-to-text checkpoint in transformers' own layout."""
 
     name = "transformers"
+    priority = -10
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
@@ -99,22 +118,50 @@ class NativeLoader(Loader):
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
-        source = str(Path(checkpoint.source).expanduser())
-        common = {"revision": checkpoint.revision, "trust_remote_code": False}
-        try:
-            processor = AutoProcessor.from_pretrained(source, **common)
-            if not hasattr(processor, "image_processor"):
-                raise OSError("It has no image processor.")
-            prompter = ProcessorPrompter(processor, options.processor_kwargs)
-            arguments = common | options.model_kwargs
-            model = load_strictly(AutoModelForImageTextToText, source, **arguments)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(
-                f"{checkpoint.source} is incomplete. Download all its files anew. {error}"
-            ) from error
+        prompter = ProcessorPrompter(read_processor(checkpoint), options.processor_kwargs)
+        # transformers skips a damaged one, and with it the tokens that end an answer.
+        checkpoint.read_json("generation_config.json")
+        model = read_model(AutoModelForImageTextToText, checkpoint, options)
         if model.config.is_encoder_decoder:
             # An encoder counts positions from the first column.
             prompter.tokenizer.padding_side = "right"
         if model.generation_config.pad_token_id is None:
             model.generation_config.pad_token_id = prompter.tokenizer.pad_token_id
         return model, prompter
+
+
+def read_processor(checkpoint: Checkpoint) -> Any:
+    try:
+        processor = AutoProcessor.from_pretrained(_place(checkpoint), **_pinned(checkpoint))
+    except (OSError, ValueError) as error:
+        raise _incomplete(checkpoint, error) from error
+    if not hasattr(processor, "image_processor"):
+        raise _incomplete(checkpoint, "It has no image processor.")
+    tokenizer = processor.tokenizer
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise _incomplete(checkpoint, "It has no vocabulary.")
+    if tokenizer.pad_token is None and tokenizer.eos_token is None:
+        raise _incomplete(checkpoint, "Its tokenizer names no token to pad or end with.")
+    return processor
+
+
+def read_model(auto_class: Any, checkpoint: Checkpoint, options: LoadOptions) -> Any:
+    arguments = _pinned(checkpoint) | options.model_kwargs
+    try:
+        return load_strictly(auto_class, _place(checkpoint), **arguments)
+    except (OSError, SafetensorError) as error:
+        raise _incomplete(checkpoint, error) from error
+
+
+def _place(checkpoint: Checkpoint) -> str:
+    return str(Path(checkpoint.source).expanduser())
+
+
+def _pinned(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"revision": checkpoint.revision, "trust_remote_code": False}
+
+
+def _incomplete(checkpoint: Checkpoint, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"{checkpoint.source} is incomplete. Download all its files anew. {cause}"
+    )

@@ -45,7 +45,7 @@ class Checkpoint:
             )
         try:
             return dict(json.loads(Path(path).read_bytes())) if path else {}
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not a JSON object ({error}). Copy it anew.") from None
 
     @contextmanager
@@ -114,7 +114,7 @@ class Loader(ABC):
 
     name: ClassVar[str]
     priority: ClassVar[int] = 0
-    """Of the loaders that match a checkpoint, the highest wins."""
+    """Of the loaders that match a checkpoint, the highest wins. The generic one is below zero."""
 
     parts: ClassVar[Sequence[str]] = ()
     """The keys that `LoadOptions.parts` may have."""

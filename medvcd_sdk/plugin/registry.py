@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import json
 import os
 import warnings
@@ -74,7 +75,7 @@ class Registry:
                 first = self.owners[table[cls.name]]
                 self._report(
                     f"{first!r} and {owner!r} both register {cls.name!r}; the first is used. "
-                    "Uninstall one, or rename its class."
+                    "Uninstall one, or give its class another `name`."
                 )
 
     def _report(self, problem: str) -> None:
@@ -137,14 +138,21 @@ def _why_unmatched(model: Any) -> str:
 
 
 def find_loader(checkpoint: Checkpoint) -> type[Loader]:
-    if (found := registry().best_match(registry().loaders.values(), checkpoint)) is None:
-        kind = checkpoint.config.get("model_type")
-        cause = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
+    if (found := registry().best_match(registry().loaders.values(), checkpoint)) is not None:
+        return found
+    # Offline, a repository that cannot be reached reads as one without files. This call tells.
+    checkpoint.folder("config.json")
+    if checkpoint.read_json("adapter_config.json"):
         raise CheckpointError(
-            f"{checkpoint.source!r} {cause}, which no loader knows as a vision-language model. "
-            "Text-only models and remote code are not supported; `medvcd list` shows the loaders."
+            f"{checkpoint.source!r} is a PEFT adapter, not a whole model. Put it on its base and "
+            "`wrap` that, or save `merge_and_unload()` and the processor to a folder for `load`."
         )
-    return found
+    kind = checkpoint.config.get("model_type")
+    cause = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
+    raise CheckpointError(
+        f"{checkpoint.source!r} {cause}, which no loader knows as a vision-language model. "
+        "Text-only models and remote code are not supported; `medvcd list` shows the loaders."
+    )
 
 
 def read_settings(spec: MethodSpec) -> dict[str, Any]:
@@ -171,8 +179,10 @@ def make_method(spec: MethodSpec, **options: Any) -> Method:
     base: Any = registry().methods.get(spec) if isinstance(spec, str) else spec
     if not (isinstance(base, Method) or (isinstance(base, type) and issubclass(base, Method))):
         raise unknown("method", spec, registry().methods)
-    known = [field.name for field in dataclasses.fields(base)]
-    own = vars(base if isinstance(base, type) else type(base))
+    kind: Any = base if isinstance(base, type) else type(base)
+    if not hasattr(kind, "name"):
+        raise OptionError(f'Give the class {kind.__name__} a name, as in `name = "my-method"`.')
+    known, own = [field.name for field in dataclasses.fields(kind)], vars(kind)
     if "__dataclass_fields__" not in own and own.keys() & {"__init__", *known}:
         raise OptionError(
             f"Mark the class of {base.name} with @dataclass(frozen=True, kw_only=True) and give "
@@ -181,4 +191,10 @@ def make_method(spec: MethodSpec, **options: Any) -> Method:
     for option in options:
         if option not in known:
             raise unknown(f"option of {base.name}:", option, known)
-    return dataclasses.replace(base, **options) if isinstance(base, Method) else base(**options)
+    if isinstance(base, Method):
+        return dataclasses.replace(base, **options)
+    for name, setting in inspect.signature(kind).parameters.items():
+        if name in known and setting.default is setting.empty and name not in options:
+            raise OptionError(f"{base.name} has no default for {name!r}. Pass {name}=...")
+    method: Method = kind(**options)
+    return method

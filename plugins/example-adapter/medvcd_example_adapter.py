@@ -1,4 +1,4 @@
-"""An adapter for models whose image lies between two tags, over ids that mean nothing."""
+"""An example adapter for medvcd-sdk."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +9,8 @@ from medvcd_sdk import Adapter, hookimpl
 
 
 class TaggedSpanAdapter(Adapter):
+    """Models whose image lies between two tags."""
+
     name = "tagged-span"
 
     @classmethod

@@ -1,4 +1,4 @@
-"""An example method: contrast the image with a flat one of the same brightness."""
+"""An example method for medvcd-sdk."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from medvcd_sdk.plugin.method import Branch, Need, Prompt, Step
 
 @dataclass(frozen=True, kw_only=True)
 class FlatContrast(Method):
+    """Contrasts the image with a flat one of the same brightness."""
+
     name = "flat-contrast"
 
     alpha: float = 1.0

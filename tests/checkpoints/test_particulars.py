@@ -7,6 +7,7 @@ import pytest
 import torch
 from original_layouts import write_clip, write_json, write_llava_med_v1, write_weights
 from PIL import Image
+from transformers import BitsAndBytesConfig
 
 import medvcd_sdk
 from medvcd_adapters.weights import read_weights
@@ -148,6 +149,23 @@ def test_bad_processor_kwargs(folder_of, name, settings, message):
 def test_a_config_that_does_not_fit_is_refused(copy_of, name, changes, message):
     with pytest.raises(CheckpointError, match=message):
         load(copy_of(name, **changes))
+
+
+def test_qwen_saves_and_reloads(folder_of, tmp_path):
+    model = load(folder_of("qwen-vl")).model
+    model.save_pretrained(tmp_path)
+    reloaded = type(model).from_pretrained(tmp_path)
+    torch.testing.assert_close(reloaded.state_dict(), model.state_dict())
+
+
+def test_four_bit_weights_give_nearly_the_same_answer(folder_of, images):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    exact = load(folder_of("llava-med-1.5"))
+    small = load(folder_of("llava-med-1.5"), model_kwargs={"quantization_config": config})
+    assert any(isinstance(m, bitsandbytes.nn.Linear4bit) for m in small.model.modules())
+    first, second = (vlm.ask(images[0], "Is it?", choices=["yes", "no"]) for vlm in (exact, small))
+    assert second.choices == pytest.approx(first.choices, abs=0.15)
 
 
 def test_the_pretrained_qwen_is_refused(copy_of):

@@ -1,17 +1,14 @@
 """Loads CLIP checkpoints in transformers' layout, such as the port of PubMedCLIP."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoModel
 
+from medvcd_adapters.native_checkpoints import read_model, read_processor
 from medvcd_adapters.prompting import processor_settings
-from medvcd_adapters.weights import load_strictly
-from medvcd_sdk.errors import CheckpointError
 from medvcd_sdk.plugin.dual import TEMPLATE, DualPrompter
 from medvcd_sdk.plugin.loader import Checkpoint, Loader, LoadOptions, Prompter
 
@@ -44,16 +41,7 @@ class CLIPLoader(Loader):
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
         settings = processor_settings(options.processor_kwargs, template=TEMPLATE)
-        source = str(Path(checkpoint.source).expanduser())
-        common = {"revision": checkpoint.revision, "trust_remote_code": False}
-        try:
-            processor = AutoProcessor.from_pretrained(source, **common)
-            if len(processor.tokenizer) <= len(processor.tokenizer.all_special_ids):
-                raise OSError("It has no vocabulary.")
-            model = load_strictly(AutoModel, source, **common | options.model_kwargs)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(
-                f"{checkpoint.source} is incomplete. Download all its files anew. {error}"
-            ) from error
+        processor = read_processor(checkpoint)
+        model = read_model(AutoModel, checkpoint, options)
         context = model.config.text_config.max_position_embeddings
         return model, CLIPPrompter(processor, context, **settings)

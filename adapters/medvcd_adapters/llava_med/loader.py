@@ -39,6 +39,8 @@ VERSIONS = {
 
 
 class LlavaMedLoader(Loader):
+    """LLaVA-Med 1.5 and 1.0, in their authors' layout."""
+
     name = "llava-med"
     priority = 10
     parts = ("base", "vision_tower")

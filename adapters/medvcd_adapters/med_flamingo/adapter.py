@@ -11,7 +11,10 @@ from medvcd_sdk.plugin.adapter import Adapter, Inputs
 
 
 class MedFlamingoAdapter(Adapter):
+    """Med-Flamingo, whose visual tokens are the perceiver's latents."""
+
     name = "med-flamingo"
+    priority = -5
 
     @classmethod
     def matches(cls, model: Any) -> bool:

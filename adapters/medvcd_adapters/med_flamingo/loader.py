@@ -46,6 +46,8 @@ GATE_ALIAS = r"^gated_cross_attn_layers\.(\d+)\."
 
 
 class MedFlamingoLoader(Loader):
+    """Med-Flamingo's model.pt, on top of LLaMA and CLIP."""
+
     name = "med-flamingo"
     priority = 10
     parts = ("base", "vision_tower")

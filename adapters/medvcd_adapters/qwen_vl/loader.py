@@ -53,6 +53,8 @@ NATIVE_NAMES = {
 
 
 class QwenVLLoader(Loader):
+    """Qwen-VL-Chat, in its authors' layout."""
+
     name = "qwen-vl"
     priority = 10
 

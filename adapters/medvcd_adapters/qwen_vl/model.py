@@ -13,8 +13,10 @@ from transformers import (
     LlavaModel,
     LlavaPreTrainedModel,
     PreTrainedModel,
+    Qwen2Config,
     Qwen2Model,
 )
+from transformers.configuration_utils import SubConfigSpec
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.clip.modeling_clip import CLIPEncoder
 
@@ -28,6 +30,10 @@ class QwenVLVisionConfig(CLIPVisionConfig):
 
 class QwenVLConfig(LlavaConfig):
     model_type = "qwen_vl"
+    sub_configs_defaults = {  # noqa: RUF012
+        "vision_config": SubConfigSpec(config_class=QwenVLVisionConfig),
+        "text_config": SubConfigSpec(config_class=Qwen2Config),
+    }
 
 
 def resize_positions(positions: Tensor, count: int) -> Tensor:

@@ -11,6 +11,8 @@ from medvcd_sdk.plugin.adapter import Adapter, Inputs
 
 
 class BiomedGPTAdapter(Adapter):
+    """BiomedGPT, whose visual tokens are the patches among its encoder's states."""
+
     name = "biomedgpt"
 
     @classmethod

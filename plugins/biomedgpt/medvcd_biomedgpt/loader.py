@@ -39,6 +39,8 @@ BOX_BINS = 1000
 
 
 class BiomedGPTLoader(Loader):
+    """BiomedGPT, as converted for OFA's fork of transformers."""
+
     name = "biomedgpt"
     priority = 10
 
