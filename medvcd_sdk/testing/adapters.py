@@ -1,36 +1,18 @@
+"""The conformance check for an adapter."""
+
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from medvcd_sdk.engine.twin import Twin
-from medvcd_sdk.engine.wrapped import AdapterSpec, Wrapped, wrap
-from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need, Step
+from medvcd_sdk.engine.wrapped import AdapterSpec, Wrapped, WrappedDual, wrap
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.plugin.method import Attention, Step
 from medvcd_sdk.testing import probes
-from medvcd_sdk.testing.probes import Inputs, close, expect, run
-
-_OFF: dict[str, Any] = {"alpha": 0, "beta": 0, "keep_ratio": 1}
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Neutral(Method):
-    """Goes through every hook that Med-VCD does, and changes nothing."""
-
-    name = "neutral"
-    seen: list[Attention] = field(default_factory=list)
-
-    @property
-    def needs(self) -> frozenset[Need]:
-        return frozenset({Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW})
-
-    def contrast_row(self) -> ContrastRow:
-        return ContrastRow(torch.zeros_like)
-
-    def attend(self, attention: Attention) -> Mix:
-        self.seen.append(attention)
-        return Mix(attention.weights)
+from medvcd_sdk.testing.dual import check_dual
+from medvcd_sdk.testing.probes import Inputs, Neutral, close, expect, run
 
 
 def check_adapter(
@@ -42,34 +24,44 @@ def check_adapter(
 ) -> None:
     """Raise PluginError unless Med-VCD applies rightly to `model` through its adapter.
 
-    `inputs` are `generate`'s arguments for one prompt, with an image and then some text. `packed`
-    names those of them that a batch joins along their last dimension, not their first.
+    `inputs` are `generate`'s arguments for one prompt, with an image and then some text, or a dual
+    encoder's for `score`. `packed` names those that a batch joins along their last dimension.
     """
-    wrapped, prompt = wrap(model, adapter=adapter), probes.one_prompt(inputs)
-    with probes.leaving_no_trace(model):
-        bare = Twin(wrapped.unwrapped).model
-        plain = run(bare, prompt)
-        _check_off(wrapped, prompt, plain, beams=1)
-        _check_located(wrapped, prompt)
-        _check_history(wrapped, prompt)
-        _check_on(wrapped, prompt, plain.logits[:, :1])
-        probes.check_padded_batch(wrapped.with_method("medvcd", refresh_every=2), prompt, packed)
-        try:
-            searched = run(bare, prompt, num_beams=2)
-        except Exception as error:
-            raise probes.BareModelFault("The bare model's own beam search fails.") from error
-        _check_off(wrapped, prompt, searched, beams=2)
+    wrapped = wrap(probes.without_dropout(model), adapter=adapter)
+    with probes.leaving_no_trace(wrapped.unwrapped):
+        if isinstance(wrapped, WrappedDual):
+            check_dual(wrapped, **inputs)
+        else:
+            _check_generating(wrapped, probes.one_prompt(wrapped.adapter, inputs), packed)
+
+
+def _check_generating(wrapped: Wrapped, prompt: Inputs, packed: Collection[str]) -> None:
+    other = probes.with_other_image(wrapped.adapter, prompt)
+    if all(value is prompt[name] or value.equal(prompt[name]) for name, value in other.items()):
+        raise InputError("The prompt has no image, or a blank one. Pass one that shows something.")
+    bare = Twin(wrapped.unwrapped).model
+    plain = run(bare, prompt)
+    _check_off(wrapped, prompt, plain, beams=1)
+    _check_located(wrapped, prompt, other)
+    _check_history(wrapped, prompt)
+    _check_on(wrapped, prompt, plain.logits[:, :1])
+    probes.check_padded_batch(wrapped.with_method("medvcd", refresh_every=2), prompt, packed)
+    try:
+        searched = run(bare, prompt, num_beams=2)
+    except Exception as error:
+        raise probes.BareModelFault("The bare model's own beam search fails.") from error
+    _check_off(wrapped, prompt, searched, beams=2)
 
 
 def _check_off(wrapped: Wrapped, prompt: Inputs, bare: Any, beams: int) -> None:
     dtype = wrapped.adapter.model.dtype
-    off = wrapped.with_method("medvcd", **_OFF)
+    off = wrapped.with_method("medvcd", **probes.OFF)
     expect(
         torch.equal(run(off, prompt, num_beams=beams).sequences, bare.sequences),
         f"with the method off, the tokens of {beams} beam(s) differ from the bare model's",
     )
     steps: list[Step] = []
-    neutral = wrapped.with_method(_Neutral())
+    neutral = wrapped.with_method(Neutral())
     found = run(neutral, prompt, num_beams=beams, on_step=lambda step, _: steps.append(step))
     # In 16 bits, rounding alone may pick another token, and the runs then part.
     compared = slice(None if dtype.itemsize > 2 else 1)
@@ -84,7 +76,7 @@ def _check_off(wrapped: Wrapped, prompt: Inputs, bare: Any, beams: int) -> None:
 
 
 def _first_step(wrapped: Wrapped, prompt: Inputs) -> list[Attention]:
-    method = _Neutral()
+    method = Neutral()
     run(wrapped.with_method(method), prompt, max_new_tokens=1)
     return method.seen
 
@@ -100,9 +92,8 @@ def _check_history(wrapped: Wrapped, prompt: Inputs) -> None:
 
 
 def _check_on(wrapped: Wrapped, prompt: Inputs, bare: Tensor) -> None:
-    for part, setting in {"VATS": "keep_ratio", "SAC": "beta", "the contrast": "alpha"}.items():
-        # One cluster, since merging loses nothing of a prompt with fewer keys than clusters.
-        on = wrapped.with_method("medvcd", **_OFF | {setting: 0.5}, clusters=1)
+    for part, method in probes.each_part_alone():
+        on = wrapped.with_method(method)
         change = (run(on, prompt, max_new_tokens=1).logits - bare)[bare > probes.BANNED]
         expect(
             change.abs().max() > 1e-5 * probes.spread(bare),
@@ -110,12 +101,12 @@ def _check_on(wrapped: Wrapped, prompt: Inputs, bare: Tensor) -> None:
         )
 
 
-def _check_located(wrapped: Wrapped, prompt: Inputs) -> None:
+def _check_located(wrapped: Wrapped, prompt: Inputs, other: Inputs) -> None:
     """The located tokens are those whose state on entering the text model depends on the pixels."""
     adapter = wrapped.adapter
     located = adapter.visual_tokens(prompt)[0]
     expect(located.any(), "the adapter locates no visual token")
-    pair = (prompt, probes.with_other_image(adapter, prompt))
+    pair = (prompt, other)
     if adapter.image_in_cross_attention:
         first, second = (
             next(layer for layer in _first_step(wrapped, inputs) if layer.cross) for inputs in pair
@@ -128,26 +119,13 @@ def _check_located(wrapped: Wrapped, prompt: Inputs) -> None:
         if not adapter.model.config.is_encoder_decoder:
             expect(marked[changed & first.visible[0, 0]].all(), "some image keys are not located")
         return
-    entering = []
-    for inputs in pair:
-        twin = Twin(adapter.model).model
-        states: list[Tensor] = []
-        type(adapter)(twin).layers[0].register_forward_pre_hook(
-            lambda _, args, kwargs, states=states: states.append(
-                args[0] if args else kwargs["hidden_states"]
-            ),
-            with_kwargs=True,
-        )
-        run(twin, inputs, max_new_tokens=1)
-        entering.append(states[0])
-    differs = (entering[0] != entering[1]).any(-1)
+    with probes.states_entering(adapter.layers[0]) as entering:
+        for inputs in pair:
+            run(Twin(adapter.model).model, inputs, max_new_tokens=1)
+    differs = (entering[0] != entering[len(entering) // 2]).any(-1)
     # Some models keep several residual streams, on an axis before or after the tokens'.
     changed = differs.movedim(differs.shape.index(len(located)), 0).flatten(1).any(1).to(located)
     # Learned separators, such as LLaVA-NeXT's newlines, share the placeholder and count as image.
     ids = prompt["input_ids"][0]
     separators = located & torch.isin(ids, ids[changed])
-    expect(
-        torch.equal(located, changed | separators),
-        f"the located tokens are not those that carry the image, at positions "
-        f"{(located != changed).nonzero().flatten().tolist()[:8]}",
-    )
+    probes.expect_located(located, changed | separators)

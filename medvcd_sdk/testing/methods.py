@@ -1,17 +1,22 @@
+"""The conformance check for a method."""
+
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 
 from medvcd_sdk.engine.twin import Twin
-from medvcd_sdk.engine.wrapped import wrap
-from medvcd_sdk.errors import MedVCDError
-from medvcd_sdk.plugin.method import Method, Need, Step
+from medvcd_sdk.engine.wrapped import Wrapped, wrap
+from medvcd_sdk.errors import MedVCDError, OptionError
+from medvcd_sdk.plugin.method import Attention, Branch, Method, Mix, Need, Prompt, Step
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
 from medvcd_sdk.testing import probes
-from medvcd_sdk.testing.probes import expect, run
+from medvcd_sdk.testing.probes import Inputs, expect, run
 
 _HOOKS = {
     "attend": Need.ATTENTION,
@@ -26,39 +31,15 @@ def check_method(
 ) -> None:
     """Raise PluginError unless `method` behaves, on `model` or else on a tiny random LLaVA."""
     chosen = make_method(method)
-    if model is None or inputs is None:
+    if model is None and inputs is None:
         model, inputs = _tiny_llava()
-    for hook, need in _HOOKS.items():
-        defined = getattr(type(chosen), hook) is not getattr(Method, hook)
-        expect(
-            not defined or need in chosen.needs,
-            f"{chosen.name} defines `{hook}`, which never runs because `needs` lacks {need}",
-        )
-    wrapped, prompt = wrap(model, chosen), probes.one_prompt(inputs)
-    with probes.leaving_no_trace(model):
-        state = torch.get_rng_state()
-        steps: list[Step] = []
-        first = run(wrapped, prompt, output_scores=True, on_step=lambda step, _: steps.append(step))
-        second = run(wrapped, prompt)
-        expect(torch.equal(state, torch.get_rng_state()), "it draws on the global random generator")
-        expect(torch.equal(first.logits, second.logits), "the same call gave two answers")
-        if Need.BRANCH in chosen.needs:
-            expect(
-                any(
-                    step.contrast is not None
-                    and not torch.allclose(step.contrast, step.logits, atol=1e-6)
-                    for step in steps
-                ),
-                f"the branch of {chosen.name} gives the same logits as the prompt",
-            )
-        bare = run(Twin(model).model, prompt, output_scores=True, **chosen.generation_defaults)
-        same = all(
-            probes.close(ours, theirs, wrapped.dtype)
-            for ours, theirs in zip(first.scores, bare.scores, strict=True)
-        )
-        expect(
-            same != bool(chosen.needs), f"{chosen.name} is {'off' if same else 'on'} unannounced"
-        )
+    if model is None or inputs is None:
+        raise OptionError("Pass both `model` and `inputs`, or neither for a tiny random LLaVA.")
+    _check_definition(chosen)
+    wrapped = wrap(probes.without_dropout(model), chosen)
+    prompt = probes.one_prompt(wrapped.adapter, inputs)
+    with probes.leaving_no_trace(wrapped.unwrapped):
+        _check_greedy(wrapped, prompt)
         probes.check_padded_batch(wrapped, prompt)
         for search in ({"num_beams": 2}, {"do_sample": True, "num_beams": 1}):
             try:
@@ -66,6 +47,87 @@ def check_method(
                     run(wrapped, prompt, **search)
             except MedVCDError as refusal:
                 expect(chosen.search(), f"{search} failed: {refusal}")
+
+
+def _check_definition(method: Method) -> None:
+    name, needs = method.name, method.needs
+    expect(
+        isinstance(needs, set | frozenset) and needs <= set(Need),
+        f"`needs` of {name} is not a property that gives a set of Need",
+    )
+    expect(
+        isinstance(method.cutoff, Real) and 0 <= method.cutoff <= 1,
+        f"`cutoff` of {name} is not a property that gives a number from 0 to 1",
+    )
+    for hook, need in _HOOKS.items():
+        if getattr(type(method), hook) is not getattr(Method, hook):
+            fault = f"defines `{hook}`, which never runs because `needs` lacks {need}"
+            expect(need in needs, f"{name} {fault}")
+        elif hook != "attend":  # A branch may read the attention without it.
+            expect(need not in needs, f"{name} needs {need}, but defines no `{hook}`")
+
+
+def _watched(method: Method) -> Method:
+    """The same method, with a check on what its hooks return."""
+    name = method.name
+
+    def attend(attention: Attention) -> Mix:
+        mix = method.attend(attention)
+        expect(isinstance(mix, tuple), f"`attend` of {name} does not return a Mix")
+        return mix
+
+    def branch(prompt: Prompt) -> Branch:
+        made = method.branch(prompt)
+        expect(isinstance(made, Branch), f"`branch` of {name} does not return a Branch")
+        need = Need.PIXELS if made.distort else Need.IMAGE_IN_PROMPT
+        expect(need in method.needs, f"the branch of {name} takes {need}, which `needs` lacks")
+        return made
+
+    def score(step: Step) -> Tensor:
+        own = replace(step, logits=step.logits.clone())
+        scored = method.score(own)
+        expect(
+            isinstance(scored, Tensor) and scored.shape == step.logits.shape,
+            f"`score` of {name} does not return a tensor shaped like `step.logits`",
+        )
+        expect(
+            not method.cutoff or own.logits.equal(step.logits),
+            f"`score` of {name} writes to `step.logits`, by which its cutoff is judged",
+        )
+        return scored
+
+    watched = copy(method)
+    vars(watched).update(attend=attend, branch=branch, score=score)
+    return watched
+
+
+def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
+    method, state = wrapped.method, torch.get_rng_state()
+    steps: list[Step] = []
+    watched = type(wrapped)(wrapped.unwrapped, _watched(method), wrapped.adapter)
+    first = run(watched, prompt, output_scores=True, on_step=lambda step, _: steps.append(step))
+    if Need.BRANCH in method.needs:
+        expect(
+            any(
+                step.contrast is not None
+                and not torch.allclose(step.contrast, step.logits, atol=1e-6)
+                for step in steps
+            ),
+            f"the branch of {method.name} gives the same logits as the prompt",
+        )
+    second = run(wrapped, prompt)
+    expect(torch.equal(state, torch.get_rng_state()), "it draws on the global random generator")
+    expect(torch.equal(first.logits, second.logits), "the same call gave two answers")
+    search = {**method.generation_defaults, "do_sample": False}
+    bare = run(Twin(wrapped.unwrapped).model, prompt, output_scores=True, **search)
+    same = all(
+        probes.close(ours, theirs, wrapped.dtype)
+        for ours, theirs in zip(first.scores, bare.scores, strict=True)
+    )
+    if method.needs:
+        expect(not same, f"{method.name} leaves every score as it was")
+    else:
+        expect(same, f"{method.name} changes the scores, though its `needs` are empty")
 
 
 def _tiny_llava() -> tuple[nn.Module, dict[str, Any]]:

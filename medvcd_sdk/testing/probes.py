@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, PluginError
 from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need
+from medvcd_sdk.plugin.registry import make_method
 
 Inputs = dict[str, Any]
+OFF: dict[str, Any] = {"alpha": 0, "beta": 0, "keep_ratio": 1}
 STEPS = 4
 BANNED = -1e4
 """A model bans a token by giving it a logit below this."""
@@ -40,23 +44,86 @@ def close(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=tolerance)
 
 
-def one_prompt(inputs: Mapping[str, Any]) -> Inputs:
-    if len(prompt_ids(inputs)) != 1:
-        raise InputError("Pass one prompt with an image; the check builds its own batch.")
+@dataclass(frozen=True, kw_only=True)
+class Neutral(Method):
+    """Goes through every hook that Med-VCD does, and changes nothing."""
+
+    name = "neutral"
+    seen: list[Attention] = field(default_factory=list)
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        return frozenset({Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW})
+
+    def contrast_row(self) -> ContrastRow:
+        return ContrastRow(torch.zeros_like)
+
+    def attend(self, attention: Attention) -> Mix:
+        self.seen.append(attention)
+        return Mix(attention.weights)
+
+
+def each_part_alone() -> Iterator[tuple[str, Method]]:
+    for part, setting in {"VATS": "keep_ratio", "SAC": "beta", "the contrast": "alpha"}.items():
+        # One cluster, since merging loses nothing of a prompt with fewer keys than clusters.
+        yield part, make_method("medvcd", **OFF | {setting: 0.5}, clusters=1)
+
+
+def without_dropout(model: nn.Module) -> nn.Module:
+    """PEFT and open_clip hand their models over in training mode, where no two runs agree."""
+    return Twin(model).model.eval() if any(m.training for m in model.modules()) else model
+
+
+def one_prompt(adapter: Adapter, inputs: Mapping[str, Any]) -> Inputs:
+    given = [inputs["input_ids"]] if "input_ids" in inputs else inputs.values()
+    if not any(isinstance(value, Tensor) for value in given) or len(prompt_ids(inputs)) != 1:
+        raise InputError(
+            "Pass one prompt with an image, as a processor makes it with return_tensors='pt'. "
+            "The check builds its own batch."
+        )
     if "input_ids" not in inputs:
         return dict(inputs)
-    return {**inputs, "attention_mask": real_tokens(inputs).long()}
+    prompt = {**inputs, "attention_mask": real_tokens(inputs).long()}
+    expect(
+        adapter.image_in_cross_attention or not adapter.visual_tokens(prompt)[0, -1],
+        "the adapter takes the prompt's last token for the image, and the check needs text there",
+    )
+    return prompt
 
 
 def run(model: Any, inputs: Inputs, **settings: Any) -> Any:
-    """A few steps, with their logits as `.logits`: (rows, steps, vocabulary)."""
+    """A few steps, with their logits as `.logits`: (rows, steps, vocabulary).
+
+    The search is greedy whatever the checkpoint prefers, with the beams that a method asks for.
+    """
     steps = settings.get("max_new_tokens", STEPS)
-    fixed = {"do_sample": False, "max_new_tokens": steps, "min_new_tokens": steps}
-    output = model.generate(
-        **inputs, **fixed | settings, return_dict_in_generate=True, output_logits=True
-    )
+    asked = model.method.generation_defaults if isinstance(model, Wrapped) else {}
+    search = {"do_sample": False, "num_beams": asked.get("num_beams", 1)}
+    length = {"max_new_tokens": steps, "min_new_tokens": steps}
+    returned = {"return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(**{**inputs, **search, **length, **settings, **returned})
     output.logits = torch.stack(list(output.logits), 1)
     return output
+
+
+@contextmanager
+def states_entering(layer: nn.Module) -> Iterator[list[Tensor]]:
+    """Collects the layer's input, and that of any twin made meanwhile."""
+    states: list[Tensor] = []
+
+    def collect(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        states.append(args[0] if args else kwargs["hidden_states"])
+
+    with layer.register_forward_pre_hook(collect, with_kwargs=True):
+        yield states
+
+
+def expect_located(located: Tensor, carrying: Tensor) -> None:
+    wrong = (located != carrying).nonzero().flatten().tolist()
+    expect(
+        not wrong,
+        f"the located tokens are not those that carry the image, at positions {wrong[:8]}",
+    )
 
 
 def with_other_image(adapter: Adapter, inputs: Inputs) -> Inputs:

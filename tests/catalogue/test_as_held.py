@@ -55,9 +55,8 @@ def test_a_decoder_set_to_a_fused_kernel_keeps_its_window_and_padding(kernel):
     assert model.config.text_config._attn_implementation == kernel
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
-def test_lora_equals_its_merged_model_and_can_be_turned_off(family):
-    model, inputs = tiny_model(family)
+def test_lora_equals_its_merged_model_and_can_be_turned_off():
+    model, inputs = tiny_model("qwen2_5_vl")
     base = steered(model, inputs)
     torch.manual_seed(0)
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")

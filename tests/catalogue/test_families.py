@@ -21,6 +21,8 @@ DECODERS = [
 ENCODER_DECODERS = ["florence2", "pix2struct", "vision-encoder-decoder"]
 # Shared keys, residual streams, an indexer, banned tokens, and positions left to the model.
 PECULIAR = ["gemma4", "gemma3n", "qwen4", "chameleon", "ovis2_5"]
+# By the tests of the engine, of LoRA and of the sweep.
+CHECKED_ELSEWHERE = ["llava", "qwen2_5_vl", "idefics3"]
 # Hiding nothing, the contrast row equals its token, and so the method equals the bare model.
 NEUTRAL = {"mask_ratio": 0, "plausibility": 0, "beta": 0, "keep_ratio": 1}
 
@@ -43,7 +45,9 @@ def same(first, second):
     return close(first.logits, second.logits, torch.float32)
 
 
-@pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS + PECULIAR)
+@pytest.mark.parametrize(
+    "family", [f for f in DECODERS + ENCODER_DECODERS + PECULIAR if f not in CHECKED_ELSEWHERE]
+)
 def test_conformance(family):
     check_adapter(*shared(family))
 

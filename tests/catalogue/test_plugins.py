@@ -13,7 +13,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedConfig
 
 from medvcd_adapters.native import TokenIdAdapter
 from medvcd_sdk import wrap
-from medvcd_sdk.errors import PluginError, PluginWarning, UnsupportedError
+from medvcd_sdk.errors import InputError, PluginError, PluginWarning, UnsupportedError
+from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.plugin.registry import Registry
 from medvcd_sdk.testing import check_adapter
 
@@ -134,6 +135,13 @@ def test_a_plugin_outranks_the_built_ins_unless_its_matching_fails(install):
         assert found.best_match(found.adapters.values(), tiny.llava()).name == "mine"
 
 
+def test_a_plugins_loader_outranks_the_generic_one(install, smolvlm_folder):
+    source = adapter("mine", "True").replace("Adapter", "Loader").replace("_adapters", "_loaders")
+    source = source.replace("visual_tokens", "load")
+    found = install(acme="from medvcd_sdk.plugin.loader import Loader" + source)
+    assert found.best_match(found.loaders.values(), Checkpoint(str(smolvlm_folder))).name == "mine"
+
+
 class Shifted(TokenIdAdapter):
     def visual_tokens(self, inputs):
         return super().visual_tokens(inputs).roll(1, 1)
@@ -167,6 +175,32 @@ class Unscaled(TokenIdAdapter):
 def test_the_check_catches_a_faulty_adapter(faulty, failure):
     with pytest.raises(PluginError, match=failure):
         check_adapter(tiny.llava(), tiny.prompt(), faulty)
+
+
+def test_the_check_ignores_dropout_and_the_preferred_search():
+    model = tiny.llava(attention_dropout=0.5).train()
+    model.generation_config.num_beams = 3
+    check_adapter(model, tiny.prompt() | {"max_new_tokens": 9})
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pixel_values": -torch.ones(1, 3, 32, 32)}, "blank"),
+        ({"input_ids": tiny.prompt()["input_ids"].tolist()}, "return_tensors"),
+    ],
+)
+def test_the_check_blames_no_adapter_for_a_poor_prompt(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        check_adapter(tiny.llava(), tiny.prompt() | changes)
+
+
+def test_the_check_needs_text_after_the_image():
+    prompt = tiny.prompt(words=0)
+    ending = {name: prompt[name][:, :-1] for name in ("input_ids", "attention_mask")}
+    with pytest.raises(PluginError, match="needs text there"):
+        check_adapter(tiny.llava(), prompt | ending)
 
 
 def authors_object(**attributes):

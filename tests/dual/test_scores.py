@@ -14,10 +14,12 @@ import torch
 from reference import dpc_knn
 from torch.nn.functional import linear, normalize
 
+from medvcd_adapters.clip import OpenClipAdapter
 from medvcd_sdk import MedVCD, Method, wrap
-from medvcd_sdk.errors import InputError, NumericalError, OptionError, UnsupportedError
+from medvcd_sdk.errors import InputError, NumericalError, OptionError, PluginError, UnsupportedError
 from medvcd_sdk.plugin.method import Need, Step
 from medvcd_sdk.plugin.registry import make_method
+from medvcd_sdk.testing import check_adapter
 from medvcd_sdk.testing.probes import leaving_no_trace
 
 OFF = {"alpha": 0, "beta": 0, "keep_ratio": 1}
@@ -202,6 +204,32 @@ def test_a_batch_equals_its_solo_runs_in_one_pass_and_leaves_nothing(vlm):
     torch.testing.assert_close(together, torch.cat(alone), rtol=0, atol=1e-4)
     assert "class token in 3 attention layers" in wrapped.describe()
     assert "VATS, SAC, contrast" in wrapped.describe()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_adapters_conform(vlm, dtype):
+    check_adapter(copy.deepcopy(vlm.model).to(dtype), inputs_for(vlm))
+
+
+class NoRegisters(OpenClipAdapter):
+    registers = 0
+
+
+class Unscaled(OpenClipAdapter):
+    def tap(self, module, attend):
+        super().tap(module, lambda *states, **_: attend(*states, scaling=1.0))
+
+
+@pytest.mark.parametrize(
+    ("faulty", "failure"),
+    [(NoRegisters, r"carry the image, at positions \[1, 2\]"), (Unscaled, "does not reproduce")],
+)
+def test_the_check_catches_a_faulty_adapter(faulty, failure):
+    model, pixels, ids = small(**trunk(reg_tokens=2))
+    inputs = {"pixel_values": pixels, "input_ids": ids}
+    check_adapter(model, inputs)
+    with pytest.raises(PluginError, match=failure):
+        check_adapter(model, inputs, faulty)
 
 
 def test_half_precision_scores_in_float32(vlm):

@@ -9,17 +9,20 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import biomedgpt_layout
 import flamingo_layout
 import original_layouts
+import pytest
 import tiny
 from rich.console import Console
 from rich.progress import track
 
-from medvcd_sdk import load
+from medvcd_sdk import load, wrap
+from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.plugin.registry import make_method
+from medvcd_sdk.testing import check_method
 from medvcd_sdk.testing.catalogue import tiny_model
-from medvcd_sdk.testing.method_table import method_table
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "baselines.md"
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
@@ -37,6 +40,7 @@ PUBLISHED = {
     "InternVL-2": original_layouts.write_internvl2,
     "Qwen-VL-Chat": original_layouts.write_qwen_vl,
     "Med-Flamingo": flamingo_layout.write_med_flamingo,
+    "BiomedGPT": biomedgpt_layout.write_biomedgpt,
 }
 NATIVE = {
     "LLaVA": "llava",
@@ -65,6 +69,8 @@ def family(name):
     """A model and a prompt with one image, from a family's name or any model type."""
     if name not in PUBLISHED:
         return tiny_model(NATIVE.get(name, name))
+    if name == "BiomedGPT":
+        pytest.importorskip("medvcd_biomedgpt", reason="needs `pip install ./plugins/biomedgpt`")
     with tempfile.TemporaryDirectory() as folder:
         written = PUBLISHED[name](Path(folder))
         arguments = written if isinstance(written, dict) else {"source": written}
@@ -72,7 +78,33 @@ def family(name):
     return vlm.model, dict(vlm.prompter.encode([[Turn([tiny.picture()], "Is it?")]]))
 
 
+def refusal(method, model):
+    """Why `wrap` refuses the pair, or None if it does not."""
+    try:
+        wrap(model, method)
+    except UnsupportedError as error:
+        return str(error).partition("cannot supply: ")[2] or str(error)
+    return None
+
+
+def method_table(names):
+    """Markdown, with the reasons for refusals as notes. A pair that fails its check raises."""
+    rows = [["Model", *(f"`{m.name}`" for m in BASELINES)], ["---"] * (len(BASELINES) + 1)]
+    notes = {}
+    for name in names:
+        model, inputs = family(name)
+        rows.append([name])
+        for method in BASELINES:
+            if reason := refusal(method, model):
+                rows[-1].append(f"no ({notes.setdefault(reason, len(notes) + 1)})")
+            else:
+                check_method(method, model, inputs)
+                rows[-1].append("yes")
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    reasons = [f"{number}. {note[0].upper()}{note[1:]}" for note, number in notes.items()]
+    return "\n".join([*lines, "", *reasons])
+
+
 if __name__ == "__main__":
-    names = track(FAMILIES, "Checking", console=Console(stderr=True))
-    table = method_table(BASELINES, ((name, *family(name)) for name in names))
+    table = method_table(track(FAMILIES, "Checking", console=Console(stderr=True)))
     PAGE.write_text(TABLE.sub(lambda _: table + "\n", PAGE.read_text("utf-8")), "utf-8")

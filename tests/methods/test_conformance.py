@@ -1,15 +1,17 @@
+import re
 from dataclasses import dataclass
 
 import pytest
+import tiny
 import torch
-from methods.families import BASELINES, family
+from methods.families import BASELINES, PAGE
 
-from medvcd_sdk.errors import PluginError
+from medvcd_sdk import Method
+from medvcd_sdk.errors import OptionError, PluginError
 from medvcd_sdk.methods.vcd import VCD
 from medvcd_sdk.plugin.method import Branch, Need
 from medvcd_sdk.plugin.registry import make_method, registry
 from medvcd_sdk.testing import check_method
-from medvcd_sdk.testing.method_table import method_table
 
 
 @pytest.mark.parametrize("method", BASELINES, ids=lambda method: method.name)
@@ -25,11 +27,21 @@ def test_the_example_plugin_is_found_and_conforms():
     check_method("flat-contrast")
 
 
+def test_the_manuals_method_conforms():
+    page = PAGE.with_name("plugins.md").read_text("utf-8").partition("## An adapter")[0]
+    names, registered = {"__name__": __name__}, []
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, names)
+    names["medvcd_register_methods"](registered.append)
+    assert [method.name for method in registered] == ["earlier"]
+
+
 @pytest.mark.parametrize(
     ("distort", "needs", "failure"),
     [
-        (torch.clone, {Need.BRANCH}, "same logits as the prompt"),
-        (torch.randn_like, {Need.BRANCH}, "global random generator"),
+        (torch.clone, {Need.BRANCH, Need.PIXELS}, "same logits as the prompt"),
+        (torch.randn_like, {Need.BRANCH, Need.PIXELS}, "global random generator"),
+        (torch.zeros_like, {Need.BRANCH}, "takes Need.PIXELS"),
         (torch.zeros_like, {Need.LOGITS}, "`branch`, which never runs"),
     ],
 )
@@ -47,10 +59,38 @@ def test_a_faulty_method_is_caught(distort, needs, failure):
         check_method(Faulty)
 
 
-def test_the_table_gives_each_reason_once():
-    methods = [make_method(name) for name in ("cutoff", "m3id", "pai")]
-    assert method_table(methods, [("Idefics", *family("Idefics"))]).splitlines()[2:] == [
-        "| Idefics | yes | no (1) | no (1) |",
-        "",
-        "1. Its image enters through cross-attention.",
-    ]
+def method_with(**members):
+    return dataclass(frozen=True)(type("Mine", (Method,), {"name": "mine"} | members))
+
+
+@pytest.mark.parametrize(
+    ("members", "failure"),
+    [
+        ({}, "leaves every score as it was"),
+        ({"needs": lambda _: {Need.LOGITS}}, "`needs` of mine is not a property"),
+        ({"cutoff": lambda _: 0.1}, "`cutoff` of mine is not a property"),
+        ({"needs": {Need.BRANCH}}, "defines no `branch`"),
+        ({"needs": {Need.BRANCH}, "branch": lambda *_: None}, "does not return a Branch"),
+        ({"needs": {Need.ATTENTION}, "attend": lambda _, a: a.weights}, "does not return a Mix"),
+        ({"score": lambda _, step: step.logits[0]}, "shaped like"),
+        ({"cutoff": 0.1, "score": lambda _, step: step.logits.mul_(2)}, "writes to `step.logits`"),
+        ({"generation_defaults": {"do_sample": True}}, "leaves every score as it was"),
+    ],
+)
+def test_a_first_drafts_mistakes_are_named(members, failure):
+    with pytest.raises(PluginError, match=failure):
+        check_method(method_with(**members))
+
+
+def test_a_model_without_inputs_is_not_swapped_for_the_tiny_one():
+    with pytest.raises(OptionError, match="both `model` and `inputs`"):
+        check_method("vcd", tiny.llava())
+
+
+def test_a_missing_name_or_setting_is_named():
+    with pytest.raises(OptionError, match="Give the class Method a name"):
+        make_method(Method)
+    required = method_with(__annotations__={"power": float})
+    with pytest.raises(OptionError, match="no default for 'power'"):
+        make_method(required)
+    assert make_method(make_method(required, power=2)).power == 2

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from methods.families import BASELINES, FAMILIES, PAGE, TABLE, family
+from methods.families import BASELINES, FAMILIES, PAGE, TABLE, family, refusal
 
 from medvcd_sdk import wrap
 from medvcd_sdk.engine.tokens import map_tokens, media_of
@@ -10,7 +10,6 @@ from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.ops.noise import add_noise
 from medvcd_sdk.plugin.method import Need
-from medvcd_sdk.testing.method_table import refusal
 from medvcd_sdk.testing.probes import run, with_other_image
 
 STEPS = 3

@@ -235,7 +235,7 @@ _SPECIAL = {
         | {"text_config.index_n_heads": 2, "merged_hidden_size": 4 * WIDTH}
     ),
     "mllama": Recipe(
-        {"vision_config.vision_output_dim": 2 * WIDTH},
+        {"vision_config.vision_output_dim": 2 * WIDTH, "vision_config.patch_size": 2 * PATCH_SIDE},
         placeholders=1,
         inputs=lambda inputs, image: {
             "cross_attention_mask": _from(image)[..., None, None] * torch.tensor([1, 0, 0, 0])
