@@ -144,11 +144,14 @@ def read_experiment(given: dict[str, Any]) -> "Experiment":
 @contextmanager
 def progress() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
     """Makes named counters: a bar on a terminal, or else a line now and then."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from medvcd_sdk.evaluation.runs.writing import Worker
 
+    # They would fight ours, and litter a log. transformers, imported later, follows suit.
+    disable_progress_bars()
     console, worker = Console(stderr=True), Worker.from_environment()
     drawn = console.is_terminal and worker.count == 1  # Workers would draw over each other.
     name = f"worker {worker.rank}: " if worker.count > 1 else ""
@@ -159,11 +162,7 @@ def progress() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
         task, logged = bars.add_task(what.capitalize(), visible=False), -float("inf")
 
         def update(made: int, total: int) -> None:
-            from transformers.utils.logging import disable_progress_bar
-
             nonlocal logged
-            if not made:
-                disable_progress_bar()  # Its bars would fight ours, and litter a log.
             bars.update(task, completed=made, total=total, visible=True)
             if not drawn and (made == total or time.monotonic() - logged > _LOG_EVERY_SECONDS):
                 logged, left = time.monotonic(), bars.tasks[task].time_remaining

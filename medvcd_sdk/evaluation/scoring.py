@@ -136,7 +136,7 @@ def images_of(records: Iterable[Record]) -> list[Hashable]:
 
 
 def cost(records: Iterable[Record]) -> dict[str, float]:
-    """Means over the answers that were timed. Time includes reading the image and the prompt."""
+    """Means over the answers that were timed. Time includes encoding the image and prompt."""
     timed = [
         (each.seconds, each.new_tokens or 0) for each in records if each.seconds and not each.error
     ]

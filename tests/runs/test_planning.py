@@ -75,7 +75,7 @@ def test_a_later_models_parts_are_checked_before_the_first_answer(run, checkpoin
     def models(base):
         return [checkpoint, {"source": checkpoint, "name": "delta", "parts": {"base": base}}]
 
-    with pytest.raises(OptionError, match="environment variable LLAMA_UNSET"):
+    with pytest.raises(OptionError, match="Set the variable LLAMA_UNSET"):
         run(models=models("$LLAMA_UNSET"))
     with pytest.raises(CheckpointError, match="base=/no/llama is neither"):
         run(models=models("/no/llama"))

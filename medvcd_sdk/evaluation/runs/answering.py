@@ -16,7 +16,7 @@ from medvcd_sdk.evaluation.retrieval.asking import with_reports
 from medvcd_sdk.evaluation.runs.adversarial import Attack, Images, Target
 from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.evaluation.runs.plan import Plan, Unit
-from medvcd_sdk.images import parse_window, read_image
+from medvcd_sdk.images import read_image
 from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
@@ -74,7 +74,7 @@ class Job:
 
     def _images(self, vlm: VLM, item: Item) -> Images:
         dataset, condition = self.unit.dataset, self.unit.condition
-        window = parse_window(dataset.window) if dataset.window else None
+        window = dataset.window or None
         images = [read_image(each, frame=dataset.frame, window=window) for each in item.sources]
         if not isinstance(condition, Attack):
             return condition.apply(images, seed_from(self.unit.seed, item.image))

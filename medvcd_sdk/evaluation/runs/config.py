@@ -160,7 +160,9 @@ class Experiment(_Settings):
             places = [fields.get(key) for key in ("source", "encoder", "data", "images")]
             for place in map(str, [*places, *fields.get("parts", {}).values()]):
                 if (unset := re.search(r"\$\{?(\w+)", place)) and not Path(place).exists():
-                    raise OptionError(f"{place} needs the environment variable {unset[1]}. Set it.")
+                    raise OptionError(
+                        f"Set the variable {unset[1]}: the config has the path {place}."
+                    )
 
     @classmethod
     def from_file(cls, path: str | Path) -> Self:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from medvcd_sdk.errors import CheckpointError, InputError
 from medvcd_sdk.evaluation.items import FORMAT, Item
@@ -48,9 +48,9 @@ class Plan:
     def of(cls, experiment: Experiment, selections: list[Selection]) -> Self:
         """Checks all that can be checked without a model."""
         arms, conditions = make_arms(experiment), make_conditions(experiment.conditions)
-        for dataset in experiment.datasets:
-            if dataset.window:
-                parse_window(dataset.window)
+        for table in (*experiment.datasets, experiment.retrieval):
+            if table and table.window:
+                parse_window(table.window)
         for arm, selection in product(arms, selections):
             shared = arm.tuned_on & selection.images
             if shared and selection.dataset.part != "dev":

@@ -17,7 +17,6 @@ from medvcd_sdk.evaluation.retrieval.references import Neighbour, References
 from medvcd_sdk.evaluation.retrieval.table import Case, read_cases, read_ids
 from medvcd_sdk.evaluation.runs.config import ReferenceTable
 from medvcd_sdk.evaluation.runs.selection import Selection
-from medvcd_sdk.images import parse_window
 
 Shown = tuple[str, tuple[Path | bytes, ...]]  # A dataset's name, and an item's sources.
 
@@ -51,9 +50,11 @@ class Retriever:
         total = references + len(self._ids)
         on_progress(0, total)
         encoder = load_encoder(self.table.encoder, self.table.parts)
-        window = parse_window(self.table.window) if self.table.window else None
         self._references = References(
-            self._cases, encoder, window, lambda done, _: on_progress(done, total)
+            self._cases,
+            encoder,
+            self.table.window or None,
+            lambda done, _: on_progress(done, total),
         )
         for selection in self._selections:
             for item in selection.items:

@@ -75,7 +75,8 @@ def _claim_gpu(worker: Worker) -> str | None:
 
 
 def _load(model: Model, plan: Plan, device: str | None) -> VLM:
-    settings = model.model_dump(exclude={"name"}) | {"device_map": model.device_map or device}
+    settings = model.model_dump(exclude={"name"})
+    settings["device_map"] = model.device_map or device
     vlm = load(method="plain", **settings)
     if plan.retriever:
         check_reads_reports(vlm)
