@@ -149,15 +149,32 @@ def _build(path: Path, function: Function, tensors: list[Tensor], free: Sequence
         ) from error
 
 
+def _plain(sizes: Sequence[Any], replace: Callable[[Any], Any]) -> list[Any]:
+    return [replace(size) if isinstance(size, torch.SymInt) else size for size in sizes]
+
+
+def export(piece: Piece) -> Any:
+    examples = tuple(
+        torch.empty_strided(
+            *(_plain(sizes, lambda size: size.node.hint) for sizes in (t.shape, t.stride())),
+            dtype=t.dtype,
+            device=t.device,
+        )
+        for t in piece.examples
+    )
+    shapes = [
+        {d: torch.export.Dim.DYNAMIC for d, size in enumerate(t.shape) if not isinstance(size, int)}
+        for t in piece.examples
+    ]
+    return torch.export.export(piece.graph, examples, dynamic_shapes=shapes)
+
+
 def _compile(piece: Piece, scratch: Path) -> str:
     """The name of the piece's compiled file, which is a digest of its content."""
     from torch._inductor import aoti_compile_and_package
 
-    def plain(sizes: Sequence[Any], hint: Callable[[Any], Any]) -> list[Any]:
-        return [hint(size) if isinstance(size, torch.SymInt) else size for size in sizes]
-
     layout = [
-        (t.dtype, plain(t.shape, lambda _: None), plain(t.stride(), lambda _: None))
+        (t.dtype, _plain(t.shape, lambda _: None), _plain(t.stride(), lambda _: None))
         for t in piece.examples
     ]
     code = [
@@ -167,21 +184,10 @@ def _compile(piece: Piece, scratch: Path) -> str:
     device = piece.examples[0].device
     name = content_key(repr((code, layout, _OPTIONS)), constants, _hardware(device)).hex() + ".pt2"
     if not (scratch.parent / name).is_file():
-        examples = tuple(
-            torch.empty_strided(
-                *(plain(sizes, lambda size: size.node.hint) for sizes in (t.shape, t.stride())),
-                dtype=t.dtype,
-                device=t.device,
-            )
-            for t in piece.examples
-        )
-        shapes = [
-            {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(shape) if size is None}
-            for _, shape, _ in layout
-        ]
-        program = torch.export.export(piece.graph, examples, dynamic_shapes=shapes)
         built = scratch / name
-        aoti_compile_and_package(program, package_path=str(built), inductor_configs={**_OPTIONS})
+        aoti_compile_and_package(
+            export(piece), package_path=str(built), inductor_configs={**_OPTIONS}
+        )
         built.replace(scratch.parent / name)
     return name
 

@@ -2,12 +2,9 @@
 
 from fractions import Fraction
 from functools import lru_cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-Count = TypeVar("Count", int, Tensor)
 
 
 def visual_saliency(to_image: Tensor, visible: Tensor) -> Tensor:
@@ -29,7 +26,7 @@ def _fraction(ratio: float) -> Fraction:
     return Fraction(ratio).limit_denominator(10_000)
 
 
-def share_of(count: Count, ratio: float) -> Count:
+def share_of(count: Tensor, ratio: float) -> Tensor:
     """ceil(count * ratio), in integers so that 0.8 of 5,000 is never 4,001."""
     exact = _fraction(ratio)
     return (count * exact.numerator + (exact.denominator - 1)) // exact.denominator
@@ -37,7 +34,9 @@ def share_of(count: Count, ratio: float) -> Count:
 
 def most_pruned(keys: int, keep_ratio: float) -> int:
     """How many indices `least_salient` returns. It is never none."""
-    return min(keys, keys - share_of(keys, keep_ratio) + 1)
+    pruned = 1 - _fraction(keep_ratio)
+    # In this form the compiler can prove it positive.
+    return min(keys, keys * pruned.numerator // pruned.denominator + 1)
 
 
 def least_salient(

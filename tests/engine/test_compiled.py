@@ -95,6 +95,9 @@ def test_one_graph_serves_every_larger_batch():
     assert_same_as_uncompiled(wrapped, tiny.batch(rows))
     assert_same_as_uncompiled(wrapped, tiny.batch(rows[:2]), num_beams=3)
     assert len(wrapped.compiler.traces) == 2  # A step, and a step that selects.
+    # A selection's sizes are sums of two free ones, which the exporter must be able to solve.
+    _, (_, layer, *_), _ = list(wrapped.compiler.traces.values())[1]
+    assert compiler.export(layer).range_constraints
 
 
 @pytest.mark.parametrize("method", ["plain", "medvcd-paper", "vcd", "m3id", "pai", "dola"])
