@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 _SCALARS = (bool, int, float, str, list, tuple)
+# transformers sets this on a vision tower that has run, which a cached image spares.
+_HAS_RUN = "_output_capturing_hooks_installed"
 _PER_IMAGE = ("pooler_output", "deepstack_features")
 
 
@@ -39,6 +41,7 @@ def settings_of(model: nn.Module) -> list[Any]:
         for path, module in model.named_modules()
         for name, value in vars(module).items()
         if type(value) in _SCALARS or (type(value) is dict and not name.startswith("_"))
+        if name != _HAS_RUN
     ]
 
 

@@ -11,6 +11,7 @@ from original_layouts import write_internvl2
 
 from medvcd_sdk import Method, load, wrap
 from medvcd_sdk.engine import compiler, graphs, kernels
+from medvcd_sdk.engine.encodings import EncodingCache
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.methods import medvcd
 from medvcd_sdk.testing.catalogue import tiny_model
@@ -98,6 +99,14 @@ def test_one_graph_serves_every_larger_batch():
     # A selection's sizes are sums of two free ones, which the exporter must be able to solve.
     _, (_, layer, *_), _ = list(wrapped.compiler.traces.values())[1]
     assert compiler.export(layer).range_constraints
+
+
+def test_an_image_that_is_already_encoded_needs_no_graph_of_its_own():
+    wrapped = interpreted(tiny.llava(num_hidden_layers=1), "plain")
+    wrapped.encodings = EncodingCache(2**20)
+    for _ in range(2):
+        wrapped.generate(**tiny.prompt(), max_new_tokens=2, min_new_tokens=2)
+    assert len(wrapped.compiler.traces) == 1
 
 
 @pytest.mark.parametrize("method", ["plain", "medvcd-paper", "vcd", "m3id", "pai", "dola"])
