@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from jinja2 import TemplateSyntaxError
 from safetensors import SafetensorError
 from torch import nn
@@ -15,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from medvcd_adapters.prompting import processor_settings
 from medvcd_adapters.weights import load_strictly
-from medvcd_sdk.errors import CheckpointError, InputError
+from medvcd_sdk.errors import CheckpointError, InputError, OptionError
 from medvcd_sdk.plugin.loader import Checkpoint, Loader, LoadOptions, Prompter, Turn
 
 
@@ -50,7 +51,10 @@ class ProcessorPrompter(Prompter):
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> Mapping[str, Any]:
         settings = {"padding": True, "truncation": False, **self.settings}
         encode = self._as_chat if self.processor.chat_template else self._as_bare_questions
-        inputs = encode(conversations, settings)
+        try:
+            inputs = encode(conversations, settings)
+        except StrictDataclassError as error:
+            raise OptionError(f"A processor setting has the wrong type: {error}") from error
         return {name: value for name, value in inputs.items() if name != "labels"}
 
     def _as_chat(self, conversations: Sequence[Sequence[Turn]], settings: dict[str, Any]) -> Any:

@@ -35,6 +35,7 @@ SAVED = {
     "european.csv": as_csv(delimiter=";").encode("cp1252"),
     "unicode.txt": as_csv(delimiter="\t").encode("utf-16"),
     "title.csv": "sep=;\nEach image, in March\n;\n" + as_csv(delimiter=";") + ";\n;\n",
+    "pasted.csv": f"```csv\n{as_csv()}```\n",
     "headings.CSV": as_csv(header=(" Image", "QUESTION ", "")),
     "list.json": json.dumps(ROWS, indent=2),
     "lines.json": "\r\n\r\n".join(map(json.dumps, ROWS)),

@@ -24,6 +24,12 @@ def test_bad_options_are_named(smolvlm_folder, options, cause):
         load(smolvlm_folder, **options)
 
 
+def test_a_processor_setting_of_the_wrong_type_is_named(smolvlm_folder):
+    vlm = load(smolvlm_folder, processor_kwargs={"do_image_splitting": "no"})
+    with pytest.raises(OptionError, match="do_image_splitting"):
+        vlm.ask(tiny.picture(), "Why?")
+
+
 @pytest.mark.skipif(is_flash_attn_2_available(), reason="flash attention is installed")
 def test_missing_flash_attention_is_not_fetched(smolvlm_folder):
     with pytest.raises(UnsupportedError, match="flash-attn"):

@@ -18,6 +18,7 @@ from medvcd_sdk.errors import InputError
 
 MAX_TEXT_BYTES = 1 << 30
 _ROWS_ABOVE_HEADER = 50
+_CODE_FENCE = ["```"]  # Ends a table that was copied from a chat or a README.
 _GAP = re.compile(r"\s*")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 _PRINTED_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED.pattern}),?)+\s*\]")
@@ -140,7 +141,7 @@ def _csv_rows(text: str, name: str, columns: Collection[str]) -> Iterator[Row]:
                     f"{where}: {len(cells)} cells under {len(header)} columns. "
                     f"Put quotes round any cell that holds {delimiter!r}."
                 )
-            if any(cells) and cells != header:
+            if any(cells) and cells not in (header, _CODE_FENCE):
                 cells += [""] * (len(header) - len(cells))
                 yield Row((pair for pair in zip(header, cells, strict=False) if pair[0]), where)
     except csv.Error as error:
