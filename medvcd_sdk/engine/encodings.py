@@ -13,6 +13,8 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from medvcd_sdk.engine.kernels import quick_activations
+
 _SCALARS = (bool, int, float, str, list, tuple)
 # transformers sets this on a vision tower that has run, which a cached image spares.
 _HAS_RUN = "_output_capturing_hooks_installed"
@@ -109,9 +111,13 @@ class EncodingCache(Store):
     def install(self, twin: Any) -> None:
         for owner in {twin, getattr(twin, "base_model", twin)}:
             if encode := getattr(owner, "get_image_features", None):
-                owner.get_image_features = update_wrapper(partial(self._encode, encode), encode)
+                owner.get_image_features = update_wrapper(
+                    partial(self._encode, owner, encode), encode
+                )
 
-    def _encode(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _encode(
+        self, owner: nn.Module, encode: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         times = 1 if args else _repeats(kwargs)
         once = {
             name: value[: len(value) // times]
@@ -119,8 +125,12 @@ class EncodingCache(Store):
             else value
             for name, value in kwargs.items()
         }
-        key = id(encode.__code__), content_key(args, once)
-        output = copy(self.get(key, lambda: _slim(encode(*args, **once))))
+
+        def make() -> Any:
+            with quick_activations(owner):
+                return _slim(encode(*args, **once))
+
+        output = copy(self.get((id(encode.__code__), content_key(args, once)), make))
         if times == 1:
             return output
         if not hasattr(output, "keys") or set(output) - {"last_hidden_state", *_PER_IMAGE}:

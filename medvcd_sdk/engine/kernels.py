@@ -1,4 +1,4 @@
-"""Matrix products for the few rows of a decoding step or a short prompt.
+"""Quicker forms, on a CPU, of the operations that a call spends its time in.
 
 On some processors `F.linear` reads the weights at half the speed for a few rows that it does for
 one, and other forms of the product do not. They are timed once a process, on the model's weights.
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.activations import GELUTanh
 
 Product = Callable[..., Tensor]
 
@@ -70,6 +71,8 @@ def _measure(rows: int, weights: Sequence[Tensor]) -> Product:
         return time.perf_counter() - start
 
     products: list[Product] = [linear, weights_first, in_parts]
+    if rows > min(_ROW_CLASSES):  # The likeliest winner goes first, as it takes a near-tie.
+        products.reverse()
     rounds = [list(map(seconds, products)) for _ in range(3)]
     times = [min(each) for each in zip(*rounds, strict=True)]
     # The margin keeps noise from changing the choice, and so the rounding, between processes.
@@ -116,6 +119,30 @@ def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> Iterator[Non
     finally:
         for layer, whole in zip(linears, before, strict=True):
             vars(layer)["forward"] = whole
+
+
+def gelu_by_sigmoid(x: Tensor) -> Tensor:
+    """The tanh form of GELU, by 1 + tanh(u) = 2·sigmoid(2u). On a CPU, tanh takes twice as long."""
+    scale = math.sqrt(8 / math.pi)
+    return (
+        torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale).mul_(x).sigmoid_().mul_(x)
+    )
+
+
+@contextmanager
+def quick_activations(model: nn.Module) -> Iterator[None]:
+    def forward(module: nn.Module, x: Tensor) -> Any:
+        suits = (x.dtype, x.device.type, x.requires_grad) == (torch.float32, "cpu", False)
+        return gelu_by_sigmoid(x) if suits else type(module).forward(module, x)
+
+    found = [m for m in model.modules() if type(m) is GELUTanh and "forward" not in vars(m)]
+    for module in found:
+        vars(module)["forward"] = partial(forward, module)
+    try:
+        yield
+    finally:
+        for module in found:
+            del vars(module)["forward"]
 
 
 def _stored(x: Tensor) -> Tensor:
