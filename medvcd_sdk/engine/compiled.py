@@ -16,8 +16,8 @@ from medvcd_sdk.engine.caches import length_of
 from medvcd_sdk.engine.compiler import Compiler, Runner, code_digests
 from medvcd_sdk.engine.encodings import content_key, settings_of
 from medvcd_sdk.engine.graphs import FreeDims, end_piece
-from medvcd_sdk.engine.kernels import compilable_product
 from medvcd_sdk.engine.step import Kwargs, Stepper
+from medvcd_sdk.engine.sums import compilable_product
 from medvcd_sdk.engine.tap import Pass
 from medvcd_sdk.engine.tokens import media_of
 from medvcd_sdk.plugin.method import Step

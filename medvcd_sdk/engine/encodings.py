@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from medvcd_sdk.engine.kernels import quick_activations
+from medvcd_sdk.engine.activations import quick_activations
 
 _SCALARS = (bool, int, float, str, list, tuple)
 # transformers sets this on a vision tower that has run, which a cached image spares.

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from medvcd_sdk.engine.kernels import compilable_bmm
+from medvcd_sdk.engine.sums import compilable_bmm
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 FreeDims = Mapping[int, str]

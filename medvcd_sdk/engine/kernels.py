@@ -1,4 +1,4 @@
-"""Quicker forms, on a CPU, of the operations that a call spends its time in.
+"""Matrix products for the few rows of a decoding step or a short prompt.
 
 On some processors `F.linear` reads the weights at half the speed for a few rows that it does for
 one, and other forms of the product do not. They are timed once a process, on the model's weights.
@@ -10,21 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers.activations import GELUTanh
 
 Product = Callable[..., Tensor]
 
 # For up to so many rows, the choice is measured at so many. Round numbers flatter some forms.
 _ROW_CLASSES = {4: 4, 64: 14, 192: 90}
-# A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
-# long as the running sums fit in its registers.
-_MOST_STREAMS = 4
-_ACCUMULATORS = 8
 _SMALLEST_WEIGHT = 2**16
 # More than a processor's cache holds, as in a real step.
 _SAMPLE_BYTES = 48 * 2**20
@@ -119,56 +113,3 @@ def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> Iterator[Non
     finally:
         for layer, whole in zip(linears, before, strict=True):
             vars(layer)["forward"] = whole
-
-
-def gelu_by_sigmoid(x: Tensor) -> Tensor:
-    """The tanh form of GELU, by 1 + tanh(u) = 2·sigmoid(2u). On a CPU, tanh takes twice as long."""
-    scale = math.sqrt(8 / math.pi)
-    return (
-        torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale).mul_(x).sigmoid_().mul_(x)
-    )
-
-
-@contextmanager
-def quick_activations(model: nn.Module) -> Iterator[None]:
-    def forward(module: nn.Module, x: Tensor) -> Any:
-        suits = (x.dtype, x.device.type, x.requires_grad) == (torch.float32, "cpu", False)
-        return gelu_by_sigmoid(x) if suits else type(module).forward(module, x)
-
-    found = [m for m in model.modules() if type(m) is GELUTanh and "forward" not in vars(m)]
-    for module in found:
-        vars(module)["forward"] = partial(forward, module)
-    try:
-        yield
-    finally:
-        for module in found:
-            del vars(module)["forward"]
-
-
-def _stored(x: Tensor) -> Tensor:
-    """Makes the compiler store `x`, where it would work it out again for each output."""
-    x = x.contiguous()
-    return x.as_strided(x.shape, x.stride())
-
-
-def compilable_bmm(few: Tensor, many: Tensor) -> Any:
-    """Attention's products, as sums. For a few queries, BLAS spends longer packing the keys."""
-    rows = few.shape[1]
-    if few.device.type != "cpu" or not isinstance(rows, int) or rows > _ACCUMULATORS:
-        return NotImplemented
-    return _stored(
-        torch.stack([(row.unsqueeze(2) * many).sum(1) for row in _stored(few).unbind(1)], 1)
-    )
-
-
-def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
-    """The product to trace. As sums, it compiles to one loop that reads each weight once."""
-    rows = x.reshape(-1, x.shape[-1])
-    if not isinstance(rows.shape[0], int) or rows.shape[0] > _ACCUMULATORS:
-        return in_parts(x, layer.weight, layer.bias)
-    rows = _stored(rows)
-    streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // len(rows)))
-    parts = layer.weight.chunk(streams)
-    product = torch.cat([(part * row).sum(-1) for row in rows for part in parts])
-    product = product.view(*x.shape[:-1], -1)
-    return product if layer.bias is None else product + layer.bias

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.activations import GELUTanh
 
-from medvcd_sdk.engine import kernels
+from medvcd_sdk.engine import activations, kernels, sums
 from medvcd_sdk.engine.static import reassign
 from medvcd_sdk.ops.calibration import calibrate, sink_weights
 from medvcd_sdk.ops.clustering import densities, density_peaks, merge_shares
@@ -115,16 +115,16 @@ def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias):
     layer, x = torch.nn.Linear(5, outputs, bias=has_bias).double(), normal(seed, rows, 2, 5)
     for product in (kernels.weights_first, kernels.in_parts):
         torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
-    torch.testing.assert_close(kernels.compilable_product(layer, x), layer(x))
+    torch.testing.assert_close(sums.compilable_product(layer, x), layer(x))
     many = normal(seed + 1, rows, outputs, 5).mT
-    torch.testing.assert_close(kernels.compilable_bmm(x, many), x @ many)
+    torch.testing.assert_close(sums.compilable_bmm(x, many), x @ many)
 
 
 @given(seeds, st.sampled_from([0.1, 3, 1e4, 1e30]))
 def test_the_quick_gelu_is_the_tanh_form_and_leaves_no_trace(seed, scale):
     x, module = (normal(seed, 50) * scale).float(), GELUTanh()
-    with kernels.quick_activations(module):
+    with activations.quick_activations(module):
         found = module(x)
-    assert torch.equal(found, kernels.gelu_by_sigmoid(x))
+    assert torch.equal(found, activations.gelu_by_sigmoid(x))
     assert "forward" not in vars(module)
     torch.testing.assert_close(found, module(x.double()).float(), atol=1e-7, rtol=1e-6)

@@ -1,0 +1,34 @@
+"""A quicker form of the activation in SigLIP's vision towers."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import GELUTanh
+
+
+def gelu_by_sigmoid(x: Tensor) -> Tensor:
+    """The tanh form of GELU, by 1 + tanh(u) = 2·sigmoid(2u). On a CPU, tanh takes twice as long."""
+    scale = math.sqrt(8 / math.pi)
+    twice_u = torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale).mul_(x)
+    return twice_u.sigmoid_().mul_(x)
+
+
+@contextmanager
+def quick_activations(model: nn.Module) -> Iterator[None]:
+    def forward(module: nn.Module, x: Tensor) -> Any:
+        suits = (x.dtype, x.device.type, x.requires_grad) == (torch.float32, "cpu", False)
+        return gelu_by_sigmoid(x) if suits else type(module).forward(module, x)
+
+    found = [m for m in model.modules() if type(m) is GELUTanh and "forward" not in vars(m)]
+    for module in found:
+        vars(module)["forward"] = partial(forward, module)
+    try:
+        yield
+    finally:
+        for module in found:
+            del vars(module)["forward"]
