@@ -303,10 +303,10 @@ class Tap:
         if self.reports and self.now.real is not None:
             row = own_weights.mean((1, 2))
             self.prompt_attention.append(torch.nn.functional.pad(row, (keys.window.start, 0)))
-        extra = None
+        extra, memory = None, self.layers[index].other
+        held = dict(memory) if self.now.in_place else {}
         if self.steers:
-            site, memory = self.sites[index], self.layers[index].other
-            held = dict(memory) if self.now.in_place else {}
+            site = self.sites[index]
             steered, extra = self.method.attend(
                 Attention(
                     layer=site.layer,
@@ -328,7 +328,6 @@ class Tap:
                     memory=memory,
                 )
             )
-            memory.update({k: t.copy_(memory[k]) for k, t in held.items() if t is not memory[k]})
             if (active := self.shared.other.get("active")) is not None:
                 active = active.to(key.device).view(-1, 1, 1, 1)
                 steered = steered.where(active, own_weights)
@@ -339,4 +338,7 @@ class Tap:
         )
         if extra is not None:
             output[:, :, :, 0].add_(extra)
+        # Last, and by way of copies, since the method may have handed on what it held before.
+        stored = {name: memory[name].clone() for name in held if memory[name] is not held[name]}
+        memory.update({name: held[name].copy_(new) for name, new in stored.items()})
         return output

@@ -82,6 +82,8 @@ class MedVCD(Method):
         return self.keep_ratio < 1 and step % self.refresh_every == 0
 
     def compiles_refresh(self, keys: int) -> bool:
+        if type(self).attend is not MedVCD.attend or type(self)._select is not MedVCD._select:
+            return False  # A subclass's own code may read values.
         pruned = most_pruned(keys, self.keep_ratio)
         return max(self.clusters, NEIGHBOURS) < pruned <= _MOST_COMPILED
 

@@ -14,6 +14,7 @@ from medvcd_sdk.engine import compiler, graphs, kernels
 from medvcd_sdk.engine.encodings import EncodingCache
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.methods import medvcd
+from medvcd_sdk.plugin.method import Mix, Need
 from medvcd_sdk.testing.catalogue import tiny_model
 
 
@@ -88,6 +89,34 @@ def test_a_selection_of_very_few_or_very_many_keys_runs_uncompiled(options, monk
     wrapped = interpreted(tiny.llava(num_hidden_layers=1), refresh_every=3, **options)
     assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=7, num_beams=2)
     assert len(wrapped.compiler.traces) == 1
+
+
+class Lagging(Method):
+    """Hands on what it stored at the refresh before."""
+
+    name = "lagging"
+    needs = frozenset({Need.ATTENTION})
+
+    def refreshes(self, step):
+        return step % 2 == 0
+
+    def attend(self, attention):
+        earlier = attention.memory.get("read")
+        if attention.refresh:
+            attention.memory["read"] = attention.weights @ attention.values
+        return Mix(attention.weights, earlier)
+
+
+class Peeking(medvcd.MedVCD):
+    def attend(self, attention):
+        assert not attention.refresh or float(attention.weights.max()) <= 1
+        return super().attend(attention)
+
+
+@pytest.mark.parametrize("method", [Lagging(), Peeking(refresh_every=2)])
+def test_a_plugins_refresh_may_read_values_and_its_old_memory(method):
+    wrapped = interpreted(tiny.llava(num_hidden_layers=1), method)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=5)
 
 
 def test_one_graph_serves_every_larger_batch():
