@@ -17,6 +17,7 @@ from medvcd_sdk.evaluation import Experiment, run_experiment
 from medvcd_sdk.evaluation.runs.config import read_config
 
 FOLDER = Path(__file__).parents[2] / "examples" / "experiments"
+STUDY = FOLDER.parent / "study"
 EXPERIMENTS = sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
@@ -72,6 +73,20 @@ def test_example(name, llava_med, tmp_path, monkeypatch):
     assert {record.dataset for record in run.records} == {each.name for each in stated.datasets}
     searches = {record.search for record in run.records}
     assert searches == {record.search for record in run.records if record.family == "plain"}
+
+
+@pytest.mark.parametrize("config", sorted(STUDY.glob("*.toml")), ids=lambda path: path.stem)
+def test_the_study(config, smolvlm_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA", str(tmp_path))
+    (dataset,) = Experiment.from_file(config).datasets
+    invent(dataset)
+    # The sweep stops as deep as the 16th layer.
+    model = write_model(tmp_path / "deep", 17) if config.stem == "dev" else smolvlm_folder
+    invented = {"data": dataset.data, "images": dataset.images}
+    settings = read_config(config) | {"models": model, "datasets": invented, "max_new_tokens": 2}
+    run = run_experiment(Experiment(**settings), tmp_path / "run")
+    assert not run.missing and not any(record.error for record in run.records)
+    assert {"plain", "medvcd"} <= {record.family for record in run.records}
 
 
 def test_the_slurm_script_gives_each_task_its_rank(tmp_path):
