@@ -1,14 +1,15 @@
 """A quicker form of the activation in SigLIP's vision towers."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh
+
+from medvcd_sdk.engine.swaps import holding
 
 
 def gelu_by_sigmoid(x: Tensor) -> Tensor:
@@ -18,17 +19,10 @@ def gelu_by_sigmoid(x: Tensor) -> Tensor:
     return twice_u.sigmoid_().mul_(x)
 
 
-@contextmanager
-def quick_activations(model: nn.Module) -> Iterator[None]:
+def quick_activations(model: nn.Module) -> AbstractContextManager[None]:
     def forward(module: nn.Module, x: Tensor) -> Any:
         suits = (x.dtype, x.device.type, x.requires_grad) == (torch.float32, "cpu", False)
         return gelu_by_sigmoid(x) if suits else type(module).forward(module, x)
 
     found = [m for m in model.modules() if type(m) is GELUTanh and "forward" not in vars(m)]
-    for module in found:
-        vars(module)["forward"] = partial(forward, module)
-    try:
-        yield
-    finally:
-        for module in found:
-            del vars(module)["forward"]
+    return holding([((vars(m), "forward"), partial(forward, m)) for m in found])

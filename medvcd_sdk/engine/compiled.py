@@ -1,7 +1,7 @@
 """The decoding steps of one call, run as one compiled graph on a static cache."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from copy import copy
 from functools import partial
 from typing import Any
@@ -18,28 +18,15 @@ from medvcd_sdk.engine.encodings import content_key, settings_of
 from medvcd_sdk.engine.graphs import FreeDims, end_piece
 from medvcd_sdk.engine.step import Kwargs, Stepper
 from medvcd_sdk.engine.sums import compilable_product
+from medvcd_sdk.engine.swaps import Place, holding
 from medvcd_sdk.engine.tap import Pass
 from medvcd_sdk.engine.tokens import media_of
 from medvcd_sdk.plugin.method import Step
 
 Decode = Callable[[Kwargs, Pass, Tensor], tuple[Any, Step, Tensor]]
-Place = tuple[Any, str]
-"""A mapping, and the name under which it holds a tensor."""
 
 # Up to here the number of rows is part of the graph, which lets each product be unrolled.
 _FIXED_ROWS = 2
-
-
-@contextmanager
-def _holding(places: Sequence[Place], tensors: Sequence[Tensor]) -> Iterator[None]:
-    before = [holder[name] for holder, name in places]
-    try:
-        for (holder, name), tensor in zip(places, tensors, strict=True):
-            holder[name] = tensor
-        yield
-    finally:
-        for (holder, name), tensor in zip(places, before, strict=True):
-            holder[name] = tensor
 
 
 class CompiledSteps:
@@ -183,8 +170,7 @@ class CompiledSteps:
             ((vars(m), "forward"), partial(compilable_product, m)) for m in self.linears
         ]
         swaps += [((vars(m), "rope_type"), "default") for m in self.rotaries]
-        everywhere = [*places, *(place for place, _ in swaps)]
-        with _holding(everywhere, [*tensors, *(value for _, value in swaps)]), ExitStack() as hooks:
+        with holding([*zip(places, tensors, strict=True), *swaps]), ExitStack() as hooks:
             layers = self.stepper.adapter.layers
             hooks.enter_context(layers[0].register_forward_pre_hook(end_piece))
             for layer in layers:

@@ -6,14 +6,16 @@ one, and other forms of the product do not. They are timed once a process, on th
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+
+from medvcd_sdk.engine.swaps import holding
 
 Product = Callable[..., Tensor]
 
@@ -93,8 +95,7 @@ def use_few_row_products(linears: Sequence[nn.Linear]) -> None:
         vars(layer)["forward"] = partial(forward, layer)
 
 
-@contextmanager
-def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> Iterator[None]:
+def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> AbstractContextManager[None]:
     """For one pass, multiply only the tokens that are `real`: (batch, tokens), bool."""
     places = real.flatten().nonzero().flatten()
 
@@ -105,11 +106,4 @@ def skipping_padding(linears: Sequence[nn.Linear], real: Tensor) -> Iterator[Non
         spread = product.new_zeros(real.numel(), product.shape[1]).index_copy_(0, places, product)
         return spread.view(*real.shape, -1)
 
-    before = [layer.forward for layer in linears]
-    for layer, whole in zip(linears, before, strict=True):
-        vars(layer)["forward"] = partial(forward, whole)
-    try:
-        yield
-    finally:
-        for layer, whole in zip(linears, before, strict=True):
-            vars(layer)["forward"] = whole
+    return holding([((vars(m), "forward"), partial(forward, m.forward)) for m in linears])
