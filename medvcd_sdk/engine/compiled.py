@@ -81,7 +81,7 @@ class CompiledSteps:
         else:
             results = self._run_compiled(refresh)
         order = torch.tensor(self.rows[: len(results[0])], device=self.device)
-        scored, logits, *contrast = (result[order] for result in results)
+        scored, logits, *contrast = (result.index_select(0, order) for result in results)
         step = Step(self.index.clone(), logits, contrast[0] if contrast else None, None)
         return copy(self.output), step, scored
 

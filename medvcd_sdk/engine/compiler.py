@@ -33,6 +33,8 @@ from medvcd_sdk.plugin.method import Method, Need
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
 _OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "cpp.max_horizontal_fusion_size": 8}
+# Making a layer's hundred temporary tensors would take a tenth of its time, on one core.
+_CPU_OPTIONS = {"aot_inductor.allow_stack_allocation": True}
 # Tracing sets process-wide flags in torch.
 _TRACING = threading.Lock()
 
@@ -182,12 +184,11 @@ def _compile(piece: Piece, scratch: Path) -> str:
     ]
     constants = list(piece.graph.buffers())
     device = piece.examples[0].device
-    name = content_key(repr((code, layout, _OPTIONS)), constants, _hardware(device)).hex() + ".pt2"
+    options = _OPTIONS | (_CPU_OPTIONS if device.type == "cpu" else {})
+    name = content_key(repr((code, layout, options)), constants, _hardware(device)).hex() + ".pt2"
     if not (scratch.parent / name).is_file():
         built = scratch / name
-        aoti_compile_and_package(
-            export(piece), package_path=str(built), inductor_configs={**_OPTIONS}
-        )
+        aoti_compile_and_package(export(piece), package_path=str(built), inductor_configs=options)
         built.replace(scratch.parent / name)
     return name
 
@@ -214,7 +215,9 @@ def _load(path: Path, device: torch.device) -> Runner:
         tensors = list(tensors)
         with lock:
             for name, reads in plan["calls"]:
-                tensors += pieces[name].run([tensors[index] for index in reads])
+                results = pieces[name].run([tensors[index] for index in reads])
+                # A result from the stack comes in a buffer that the piece's next run overwrites.
+                tensors += map(torch.clone, results) if device.type == "cpu" else results
         return [tensors[index] for index in plan["results"]]
 
     return run

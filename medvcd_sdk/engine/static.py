@@ -1,7 +1,6 @@
 """Key/value cache layers that are written in place, not copied at every step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+
+from medvcd_sdk.engine.swaps import holding
 
 
 def spare_room(device: torch.device) -> int:
@@ -30,8 +31,7 @@ def _append(held: Tensor, new: Tensor, *, own: bool) -> Tensor:
     return grown
 
 
-@contextmanager
-def appending_in_place(layers: list[Any], *, own: bool) -> Iterator[None]:
+def appending_in_place(layers: list[Any], *, own: bool) -> AbstractContextManager[None]:
     """For one step, let full-attention layers grow into spare room.
 
     Tensors that are not the call's `own` may be shared with another cache, and are copied first.
@@ -43,13 +43,7 @@ def appending_in_place(layers: list[Any], *, own: bool) -> Iterator[None]:
         return layer.keys, layer.values
 
     plain = [layer for layer in layers if type(layer) is DynamicLayer and layer.is_initialized]
-    for layer in plain:
-        layer.update = partial(update, layer)
-    try:
-        yield
-    finally:
-        for layer in plain:
-            del layer.update
+    return holding([((vars(layer), "update"), partial(update, layer)) for layer in plain])
 
 
 class FixedLayer(CacheLayerMixin):

@@ -252,7 +252,7 @@ class Tap:
         received, to_image = self._history(index, keys, query)
         size = _BLOCK.get(key.device.type, _ACCELERATOR_BLOCK)
         future = _bias(key.new_ones(size, size, dtype=torch.bool).tril(), real.dtype)
-        outputs = []
+        outputs, given = [], []
         for start in range(0, count, size):
             block = slice(start, min(start + size, count))
             width = block.stop - start
@@ -277,9 +277,10 @@ class Tap:
             if received is not None:
                 received[..., :reach] += (real[..., block] @ weights).squeeze(3)
             if to_image is not None and keys.visual_column is not None:
-                given = weights.flatten(1, 3) @ keys.visual_column[:, 0, :, :reach].mT
-                given = given.view(weights.shape[:-1]).mean(2)
-                to_image[..., first + start : first + block.stop] = given
+                shares = weights.flatten(1, 3) @ keys.visual_column[:, 0, :, :reach].mT
+                given.append(shares.view(weights.shape[:-1]))
+        if to_image is not None and given:
+            to_image[..., first : first + count] = torch.cat(given, -1).mean(2)
         return outputs
 
     def _attend_newest(self, layer: _Layer, query: Tensor) -> Tensor:
