@@ -56,5 +56,5 @@ def workloads(family):
 if __name__ == "__main__":
     for family in sys.argv[1:] or FAMILIES:
         for title, arms, model in workloads(family):
-            results = compare(title, arms, model, repeats=1, memory=False)
+            results = compare(title, arms, model, repeats=1)
             print(table.render(table.machine(model), results), flush=True)

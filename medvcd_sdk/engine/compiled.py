@@ -17,7 +17,7 @@ from medvcd_sdk.engine.compiler import Compiler, Runner, code_digests
 from medvcd_sdk.engine.encodings import content_key, settings_of
 from medvcd_sdk.engine.graphs import FreeDims, end_piece
 from medvcd_sdk.engine.step import Kwargs, Stepper
-from medvcd_sdk.engine.sums import compilable_product
+from medvcd_sdk.engine.sums import SMALL_BATCH, compilable_product
 from medvcd_sdk.engine.swaps import Place, holding
 from medvcd_sdk.engine.tap import Pass
 from medvcd_sdk.engine.tokens import media_of
@@ -47,6 +47,7 @@ class CompiledSteps:
         self.rows = list(range(len(self.layers[0].keys)))
         """Where each of the search's rows is kept."""
         self.device = self.layers[0].keys.device
+        self.small_batch = len(self.rows) <= SMALL_BATCH and bool(linears)
         self.capacity = 0
         self.slot, self.index = (torch.tensor(0, device=self.device) for _ in range(2))
         self.inputs: Kwargs = {}
@@ -166,8 +167,9 @@ class CompiledSteps:
     def _traced(
         self, refresh: bool, places: Sequence[Place], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
+        product = partial(compilable_product, small_batch=self.small_batch)
         swaps: list[tuple[Place, Any]] = [
-            ((vars(m), "forward"), partial(compilable_product, m)) for m in self.linears
+            ((vars(m), "forward"), partial(product, m)) for m in self.linears
         ]
         swaps += [((vars(m), "rope_type"), "default") for m in self.rotaries]
         with holding([*zip(places, tensors, strict=True), *swaps]), ExitStack() as hooks:
@@ -198,7 +200,8 @@ class CompiledSteps:
             code_digests([method, adapter, *model.modules()]),
             [type(one).__qualname__ for one in (method, adapter)],
             dict(vars(method)),
-            repr((refresh, options, settings_of(model), [name for _, name in places])),
+            repr((refresh, self.small_batch, options, settings_of(model))),
+            [name for _, name in places],
             model.config.to_json_string(use_diff=False),
             adapter.decoder.config._attn_implementation,
         )

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from medvcd_sdk.engine.sums import compilable_bmm, compilable_topk
+from medvcd_sdk.engine.sums import REWRITES
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 FreeDims = Mapping[int, str]
@@ -58,8 +58,7 @@ def trace(
 
     with mode:
         fakes = list(map(stand_in, tensors, free))
-        rewrites = {torch.ops.aten.bmm.default: compilable_bmm, torch.ops.aten.topk.default: compilable_topk}
-        graph = make_fx(lambda *given: list(function(given)), rewrites, "symbolic")(*fakes)
+        graph = make_fx(lambda *given: list(function(given)), REWRITES, "symbolic")(*fakes)
     if fixed := [name for name, size in symbols.items() if size.node.expr.is_number]:
         raise ValueError(f"The step holds only for the present {fixed[0]}.")
     return graph

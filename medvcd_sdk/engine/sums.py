@@ -1,6 +1,7 @@
 """Operators written as reductions, which compile to quicker CPU loops than torch's own."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from medvcd_sdk.engine.kernels import in_parts
 _MOST_STREAMS = 4
 _ACCUMULATORS = 8
 _MOST_PASSES = 8
+# Past either size a batch's rows leave the processor's cache, and BLAS is quicker.
+SMALL_BATCH = 8
+_WIDEST_BATCHED = 4096
 
 
 def _stored(x: Tensor) -> Tensor:
@@ -45,14 +49,26 @@ def compilable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: 
     return torch.cat(values, dim), x.argsort(dim).narrow(dim, 0, k)
 
 
-def compilable_product(layer: nn.Linear, x: Tensor) -> Tensor:
-    """The product to trace. As sums, it compiles to one loop that reads each weight once."""
-    rows = x.reshape(-1, x.shape[-1])
-    if not isinstance(rows.shape[0], int) or rows.shape[0] > _ACCUMULATORS:
+def compilable_product(layer: nn.Linear, x: Tensor, *, small_batch: bool) -> Tensor:
+    """The product to trace. As sums, it compiles to one loop that reads each weight once.
+
+    The loop takes each sequence of a batch in turn, or all at once if their number is fixed.
+    """
+    width, varies = x.shape[-1], isinstance(x.shape[0], torch.SymInt)
+    rows = x.reshape(x.shape[0] if varies else 1, -1, width)
+    count = rows.shape[1]
+    unrolls = isinstance(count, int) and count <= _ACCUMULATORS
+    if not unrolls or (varies and not (small_batch and width <= _WIDEST_BATCHED)):
         return in_parts(x, layer.weight, layer.bias)
-    rows = _stored(rows)
-    streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // len(rows)))
-    parts = layer.weight.chunk(streams)
-    product = torch.cat([(part * row).sum(-1) for row in rows for part in parts])
-    product = product.view(*x.shape[:-1], -1)
+    streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // count))
+    parts = layer.weight.unsqueeze(1).chunk(streams)
+    sums = [(part * row).sum(-1) for row in _stored(rows).unbind(1) for part in parts]
+    product = _stored(torch.cat(sums)).T.contiguous().view(*x.shape[:-1], -1)
     return product if layer.bias is None else product + layer.bias
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.bmm.default: compilable_bmm,
+    torch.ops.aten.topk.default: compilable_topk,
+}
+"""Applied while a step is traced. One that returns NotImplemented leaves its operator as it is."""

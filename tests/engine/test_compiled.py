@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -119,11 +120,12 @@ def test_a_plugins_refresh_may_read_values_and_its_old_memory(method):
     assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=5)
 
 
-def test_one_graph_serves_every_larger_batch():
+@pytest.mark.parametrize("beams", [(1, 3), (3, 6)])
+def test_one_graph_serves_all_small_batches_and_one_all_large_ones(beams):
     wrapped = interpreted(tiny.llava(num_hidden_layers=2), refresh_every=4)
     rows = [tiny.prompt(4, 2), tiny.prompt(9, seed=1), tiny.prompt(2, seed=2)]
-    assert_same_as_uncompiled(wrapped, tiny.batch(rows))
-    assert_same_as_uncompiled(wrapped, tiny.batch(rows[:2]), num_beams=3)
+    assert_same_as_uncompiled(wrapped, tiny.batch(rows), num_beams=beams[0])
+    assert_same_as_uncompiled(wrapped, tiny.batch(rows[:2]), num_beams=beams[1])
     assert len(wrapped.compiler.traces) == 2  # A step, and a step that selects.
     # A selection's sizes are sums of two free ones, which the exporter must be able to solve.
     _, (_, layer, *_), _ = list(wrapped.compiler.traces.values())[1]
@@ -196,6 +198,15 @@ def test_compiled_code_is_right_and_is_reused(device, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "trace", lambda *_: pytest.fail("traced again"))
     tiny.lively(model.cpu(), seed=1).to(device)
     assert_same_as_uncompiled(wrap(model, compile=True), prompt(40), num_beams=2)
+
+
+def test_a_result_outlives_the_next_run_of_its_piece(tmp_path, monkeypatch):
+    buffer = torch.zeros(())
+    piece = SimpleNamespace(run=lambda tensors: [buffer.copy_(tensors[0] + 1)])
+    monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", lambda *_: piece)
+    plan = tmp_path / "plan.json"
+    plan.write_text('{"calls": [["layer", [0]], ["layer", [1]]], "results": [1, 2]}')
+    assert compiler._load(plan, buffer.device)([torch.zeros(())]) == [1, 2]
 
 
 def test_a_changed_setting_that_repr_hides_is_traced_again():

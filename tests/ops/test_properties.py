@@ -115,9 +115,18 @@ def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias):
     layer, x = torch.nn.Linear(5, outputs, bias=has_bias).double(), normal(seed, rows, 2, 5)
     for product in (kernels.weights_first, kernels.in_parts):
         torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
-    torch.testing.assert_close(sums.compilable_product(layer, x), layer(x))
+    torch.testing.assert_close(sums.compilable_product(layer, x, small_batch=True), layer(x))
     many = normal(seed + 1, rows, outputs, 5).mT
     torch.testing.assert_close(sums.compilable_bmm(x, many), x @ many)
+
+
+@given(seeds, st.integers(1, 8), st.integers(0, 12))
+def test_the_smallest_values_by_passes_keep_ties_and_infinities(seed, k, more):
+    x = normal(seed, 3, k + more).mul(2).round()
+    x = x.where(x < 2, torch.inf)
+    values, indices = sums.compilable_topk(x, k, -1, False)
+    assert torch.equal(values, x.topk(k, largest=False).values)
+    assert torch.equal(values, x.gather(-1, indices))
 
 
 @given(seeds, st.sampled_from([0.1, 3, 1e4, 1e30]))
