@@ -14,6 +14,9 @@ from torch._C._autograd import _enable_record_function
 
 from medvcd_sdk.errors import MedVCDError
 
+COMPILED = ", compiled"
+"""Follows a method's name in the name of its compiled arm."""
+
 
 class Outcome(NamedTuple):
     tokens: int
@@ -44,6 +47,8 @@ class Result:
     """The median, over the repeats, of this arm's time over the first arm's."""
     time_ratio_range: tuple[float, float] | None = None
     decoding_ratio: float | None = None
+    plain_ratio: float | None = None
+    """The method's own cost: a compiled arm's time over that of `plain`, compiled."""
     peak_bytes: int | None = None
     """The weights, plus the most that the call's tensors held at once."""
     memory_ratio: float | None = None
@@ -80,6 +85,10 @@ def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
     return weights + int(max(accumulate(changes), default=0))
 
 
+def _ratios(arm: Arm, base: Arm) -> list[float]:
+    return [mine[0] / theirs[0] for mine, theirs in zip(arm.times, base.times, strict=True)]
+
+
 def compare(
     work: str,
     arms: Sequence[Arm],
@@ -113,13 +122,15 @@ def compare(
         on_run(f"{work}: memory of {arm.name}")
         peaks[arm.name] = peak_bytes(model, arm.run)
     per_token = {arm.name: median(s / out.tokens for s, out in arm.times) for arm in running}
+    plain = next((arm for arm in running if arm.name == f"plain{COMPILED}"), None)
 
     def result(arm: Arm) -> Result:
-        pairs = list(zip(arm.times, arms[0].times, strict=True))
-        ratios = [mine[0] / base[0] for mine, base in pairs]
+        ratios = _ratios(arm, arms[0])
+        own_cost = _ratios(arm, plain) if plain and arm.name.endswith(COMPILED) else None
+        pairs = zip(arm.times, arms[0].times, strict=True)
         decoding = [(mine[1].decoding_seconds, base[1].decoding_seconds) for mine, base in pairs]
         ratios_after_first = [mine / base for mine, base in decoding if mine and base]
-        saved = per_token.get(arm.name.removesuffix(", compiled"), 0) - per_token[arm.name]
+        saved = per_token.get(arm.name.removesuffix(COMPILED), 0) - per_token[arm.name]
         return Result(
             work,
             arm.name,
@@ -128,6 +139,7 @@ def compare(
             time_ratio=median(ratios),
             time_ratio_range=(min(ratios), max(ratios)),
             decoding_ratio=median(ratios_after_first) if ratios_after_first else None,
+            plain_ratio=median(own_cost) if own_cost else None,
             peak_bytes=peaks.get(arm.name),
             memory_ratio=peaks[arm.name] / peaks[arms[0].name] if peaks else None,
             compile_seconds=compiling[arm.name] or None,

@@ -10,7 +10,7 @@ import transformers
 
 from medvcd_sdk.bench.measuring import Result
 
-_COLUMNS = ("seconds", "tokens/s", "time", "range", "decoding", "peak MB", "memory")
+_COLUMNS = ("seconds", "tokens/s", "time", "range", "decoding", "to plain", "peak MB", "memory")
 
 
 def machine(model: Any) -> dict[str, Any]:
@@ -42,6 +42,7 @@ def _row(result: Result) -> str:
         show(result.time_ratio),
         "-".join(map(show, result.time_ratio_range)),
         show(result.decoding_ratio),
+        show(result.plain_ratio),
         show(result.peak_bytes and result.peak_bytes / 1e6, ".0f"),
         show(result.memory_ratio),
     )
@@ -58,4 +59,4 @@ def render(setting: Mapping[str, Any], results: Sequence[Result]) -> str:
     for work, group in groupby(results, lambda result: result.work):
         lines += ["", work, _line("", _COLUMNS), *map(_row, group)]
     legend = "time, decoding (after the first token) and memory are ratios to the first row."
-    return "\n".join([*lines, "", legend])
+    return "\n".join([*lines, "", legend, "to plain is the method's own cost, with --compile."])

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from medvcd_sdk.bench.measuring import Arm, Outcome, now
+from medvcd_sdk.bench.measuring import COMPILED, Arm, Outcome, now
 from medvcd_sdk.engine.encodings import EncodingCache
 from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import Wrapped
@@ -79,7 +79,7 @@ def decoding_arms(
         # A step that refreshes has a graph of its own, compiled when it is first reached.
         first = next(filter(method.refreshes, range(2, new_tokens)), 2)
         compiled = partial(ours, method, compiler=compiler)
-        arms.append(arm(f"{method.name}, compiled", compiled, first + 2))
+        arms.append(arm(method.name + COMPILED, compiled, first + 2))
     return arms
 
 
