@@ -158,8 +158,10 @@ def test_qwen_saves_and_reloads(folder_of, tmp_path):
     torch.testing.assert_close(reloaded.state_dict(), model.state_dict())
 
 
-def test_four_bit_weights_give_nearly_the_same_answer(folder_of, images):
+def test_four_bit_weights_give_nearly_the_same_answer(folder_of, images, monkeypatch):
     bitsandbytes = pytest.importorskip("bitsandbytes")
+    # Its AVX-512 kernel takes only widths that are multiples of 64, and these layers are narrower.
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     exact = load(folder_of("llava-med-1.5"))
     small = load(folder_of("llava-med-1.5"), model_kwargs={"quantization_config": config})
