@@ -16,8 +16,8 @@ from medvcd_sdk.engine.compiler import Compiler
 from medvcd_sdk.engine.cutoff import Cutoff
 from medvcd_sdk.engine.kernels import (
     plain_linears,
+    quick_forwards,
     skipping_padding,
-    use_few_row_products,
     without_view_tracking,
 )
 from medvcd_sdk.engine.static import appending_in_place, spare_room
@@ -55,7 +55,8 @@ class Decoding:
             adapter, generator = self.stepper.adapter, self.stepper.generator
             parts = nn.ModuleList([adapter.decoder, generator.get_output_embeddings()])
             self.linears = plain_linears(parts)
-            use_few_row_products(self.linears)
+            for (holder, name), forward in quick_forwards(self.linears):
+                holder[name] = forward
 
     def forward(self, **inputs: Any) -> Any:
         count = self.stepper.tokens(inputs).shape[1]

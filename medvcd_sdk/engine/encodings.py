@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from medvcd_sdk.engine.activations import quick_activations
+from medvcd_sdk.engine.kernels import plain_linears, quick_forwards
+from medvcd_sdk.engine.swaps import holding
 
 _SCALARS = (bool, int, float, str, list, tuple)
 # transformers sets this on a vision tower that has run, which a cached image spares.
@@ -127,7 +129,7 @@ class EncodingCache(Store):
         }
 
         def make() -> Any:
-            with quick_activations(owner):
+            with quick_activations(owner), holding(quick_forwards(plain_linears(owner))):
                 return _slim(encode(*args, **once))
 
         output = copy(self.get((id(encode.__code__), content_key(args, once)), make))

@@ -99,8 +99,8 @@ class Wrapped(nn.Module):
         if self.compiler:
             self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
         encodings = self.encodings
-        if encodings is None and Need.BRANCH in self.method.needs:
-            # For this call alone: a branch may read the same pixels again.
+        if encodings is None and (self.method.needs or self.compiler):
+            # For this call alone. It encodes quicker, and a branch may read the same pixels again.
             encodings = EncodingCache(sys.maxsize)
         adapt = partial(_adapt, self.adapter, encodings)
         return Setup(self.unwrapped, adapt, self.method, self.compiler)

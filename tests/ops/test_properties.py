@@ -120,6 +120,18 @@ def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias):
     torch.testing.assert_close(sums.compilable_bmm(x, many), x @ many)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
+@given(seeds, st.integers(1, 200), st.integers(1, 2), st.booleans())
+def test_onednns_product_is_linear_for_any_rows_and_strides(seed, rows, stride, has_bias):
+    x, weight, bias = (
+        normal(seed + n, *shape).float()[..., ::stride]
+        for n, shape in enumerate([(3, rows, 10), (12 // stride, 10), (12,)])
+    )
+    bias = bias if has_bias else None
+    expected = torch.nn.functional.linear(x, weight, bias)
+    torch.testing.assert_close(kernels.by_onednn(x, weight, bias), expected)
+
+
 @given(seeds, st.integers(1, 8), st.integers(0, 12))
 def test_the_smallest_values_by_passes_keep_ties_and_infinities(seed, k, more):
     x = normal(seed, 3, k + more).mul(2).round()
