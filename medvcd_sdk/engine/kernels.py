@@ -98,9 +98,9 @@ def _measure(rows: int, products: list[Product], linears: Sequence[nn.Linear]) -
     return next(p for p, took in zip(products, times, strict=True) if took < 1.1 * min(times))
 
 
-def quickest_product(linears: Sequence[nn.Linear], rows: int) -> Product:
+def _quickest_product(linears: Sequence[nn.Linear], rows: int) -> Product:
     # oneDNN's product neither casts nor has a gradient.
-    if rows < 2 or not linears or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+    if rows < 2 or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
         return linear
     measured, products = next(kind for most, kind in _ROW_CLASSES.items() if rows <= most)
     kind = (measured, linears[0].in_features)
@@ -109,7 +109,7 @@ def quickest_product(linears: Sequence[nn.Linear], rows: int) -> Product:
 
 def quick_forwards(linears: Sequence[nn.Linear]) -> list[tuple[Place, Product]]:
     """A `forward` for each layer, and where it goes."""
-    product_for = cache(partial(quickest_product, linears))
+    product_for = cache(partial(_quickest_product, linears))
 
     def forward(layer: nn.Linear, x: Tensor) -> Tensor:
         return product_for(x.numel() // x.shape[-1])(x, layer.weight, layer.bias)
