@@ -26,6 +26,8 @@ def option(panel: str, help: str, *names: str) -> Any:
 Model = Annotated[str, option("Model", "A Hub id or folder.")]
 Revision = Annotated[str | None, option("Model", "A Hub branch or commit.")]
 Dtype = Annotated[str | None, option("Model", "float32, bfloat16 or float16.")]
+Bits = Annotated[int | None, option("Model", "8 or 4: quantise the decoder as it loads.")]
+Lora = Annotated[str | None, option("Model", "A LoRA adapter's folder or Hub id, to apply.")]
 DeviceMap = Annotated[str | None, option("Model", "cpu, cuda:0 or auto.")]
 Compile = Annotated[bool | None, option("Model", "Compile the decoding step.")]
 Processor = Annotated[Pairs, option("Model", "NAME=VALUE for the processor. Repeatable.")]
