@@ -1,5 +1,10 @@
-"""Metrics as functions of item weights, which is all that a bootstrap needs."""
+"""Metrics as functions of item weights, and 95% intervals that hold on small samples.
 
+Questions on one image are not independent, so each image counts as one observation.
+docs/report.md states the formulas and their measured coverage.
+"""
+
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,59 +12,145 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
-# From weights (resamples, items) to a value for each resample; NaN where it is undefined.
+# From whole-number weights (samples, items) to a value for each sample; NaN where it is undefined.
 Statistic = Callable[[Floats], Floats]
 
-RESAMPLES = 2000
+_Z = 1.959964
+_STUDENT = (_Z, 2.3723, 2.8225, 2.5558, 1.5895, 1.4061)  # t's quantile in powers of 1 / freedom.
+_JACKKNIFE_GROUPS = 500
 _WEIGHTS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% interval. One image gives no interval."""
+    """A value and its 95% interval. One image gives no interval.
+
+    A paired difference also has `p`, the two-sided p-value against no difference.
+    """
 
     value: float
     low: float | None = None
     high: float | None = None
+    p: float | None = None
 
     @property
     def excludes_zero(self) -> bool:
+        """Whether there is an interval, and it lies wholly on one side of zero."""
         return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
+
+
+@dataclass(frozen=True)
+class _Derived:
+    """A statistic whose derivatives are known, so that its interval costs one pass."""
+
+    function: Statistic
+    influence: Floats  # The derivative by each item's weight.
+    bases: tuple[Floats, ...]  # Each item's weight in each set of items that the value rests on.
+    is_share: bool  # It cannot leave [0, 1].
+
+    def __call__(self, weights: Floats) -> Floats:
+        return self.function(weights)
+
+
+@dataclass(frozen=True)
+class _Difference:
+    first: Statistic
+    second: Statistic
+
+    def __call__(self, weights: Floats) -> Floats:
+        return self.first(weights) - self.second(weights)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    influence: Floats  # Of each image. Its squares add up to the variance.
+    shares: Floats  # Each image's share of the items that the value rests on.
+    images: float  # How many images of equal size the value rests on, in effect.
+    is_share: bool
 
 
 def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Statistic:
     """A sum over a sum. With denominators of 1 and 0, it is a mean over the items marked 1."""
     above, below = np.asarray(numerators, float), np.asarray(denominators, float)
-    return lambda weights: _divide(weights @ above, weights @ below)
+    total = below.sum() or 1
+    return _Derived(
+        lambda weights: _divide(weights @ above, weights @ below),
+        influence=(above - above.sum() / total * below) / total,
+        bases=(below,),
+        is_share=bool(((above >= 0) & (above <= below + 1e-6)).all()),
+    )
+
+
+def average(*statistics: Statistic) -> Statistic:
+    """The unweighted mean of statistics over the same items."""
+
+    def mean(weights: Floats) -> Floats:
+        return np.stack([each(weights) for each in statistics]).mean(axis=0)  # type: ignore[no-any-return]
+
+    parts = [each for each in statistics if isinstance(each, _Derived)]
+    if len(parts) < len(statistics):
+        return mean
+    return _Derived(
+        mean,
+        influence=np.mean([part.influence for part in parts], axis=0),
+        bases=tuple(base for part in parts for base in part.bases),
+        is_share=all(part.is_share for part in parts),
+    )
 
 
 def difference(first: Statistic, second: Statistic) -> Statistic:
     """For a paired interval. Both must be over the same items, in the same order."""
-    return lambda weights: first(weights) - second(weights)
+    return _Difference(first, second)
 
 
 def auroc(scores: ArrayLike, positive: ArrayLike, negative: ArrayLike) -> Statistic:
     """The chance that a positive item outscores a negative one. A tie counts a half."""
-    values = np.asarray(scores)
-    positives, negatives = np.flatnonzero(positive), np.flatnonzero(negative)
-    negatives = negatives[np.argsort(values[negatives])]
-    beaten = np.searchsorted(values[negatives], values[positives], side="left")
-    beaten_or_tied = np.searchsorted(values[negatives], values[positives], side="right")
+    levels, level = np.unique(np.asarray(scores), return_inverse=True)
+    positives, negatives = np.asarray(positive, float), np.asarray(negative, float)
+
+    def beaten(weights: Floats) -> Floats:
+        """For each item, the weight that scores below it."""
+        tied = np.bincount(level, weights, len(levels))
+        return (tied.cumsum() - tied / 2)[level]
 
     def statistic(weights: Floats) -> Floats:
-        lowest = np.zeros((len(weights), len(negatives) + 1))  # The weight of the lowest k.
-        weights.take(negatives, axis=1).cumsum(axis=1, out=lowest[:, 1:])
-        wins = (lowest.take(beaten, axis=1) + lowest.take(beaten_or_tied, axis=1)) / 2
-        own = weights.take(positives, axis=1)
-        return _divide((own * wins).sum(axis=1), own.sum(axis=1) * lowest[:, -1])
+        wins = np.array([(row * positives) @ beaten(row * negatives) for row in weights])
+        return _divide(wins, (weights @ positives) * (weights @ negatives))
 
-    return statistic
+    pairs = positives.sum() * negatives.sum() or 1
+    value = positives @ beaten(negatives) / pairs
+    influence = positives * (beaten(negatives) - value * negatives.sum())
+    influence += negatives * ((1 - value) * positives.sum() - beaten(positives))
+    return _Derived(statistic, influence / pairs, (positives, negatives), is_share=True)
 
 
 def evaluate(statistic: Statistic, items: int) -> float | None:
     """The value on the items as they are; None if it is undefined."""
     value = float(statistic(np.ones((1, items)))[0]) if items else np.nan
     return None if np.isnan(value) else value
+
+
+def intervals(
+    statistics: Mapping[str, Statistic], images: Sequence[Hashable]
+) -> dict[str, Estimate]:
+    """Each statistic's value and interval. Those that are undefined are left out.
+
+    `images` has a key for each item.
+    """
+    numbers = {image: number for number, image in enumerate(dict.fromkeys(images))}
+    image_of_item = np.array([numbers[image] for image in images], int)
+    found = {}
+    for name, statistic in statistics.items():
+        if (value := evaluate(statistic, len(images))) is None:
+            continue
+        spread = _spread(statistic, image_of_item)
+        if spread.images <= 1:
+            found[name] = Estimate(value)
+        elif isinstance(statistic, _Difference):
+            found[name] = _paired(value, spread)
+        else:
+            found[name] = (_wilson if spread.is_share else _student)(value, spread)
+    return found
 
 
 def bootstrap(
@@ -76,10 +167,10 @@ def bootstrap(
         return {name: Estimate(value) for name, value in defined.items()}
     image_of_item = np.array([numbers[image] for image in images])
     random, count = np.random.default_rng(seed), len(numbers)
-    draws = {name: np.empty(RESAMPLES) for name in defined}
+    draws = {name: np.empty(2000) for name in defined}
     step = max(1, _WEIGHTS_AT_ONCE // len(images))
-    for start in range(0, RESAMPLES, step):
-        picks = random.integers(count, size=(min(step, RESAMPLES - start), count))
+    for start in range(0, 2000, step):
+        picks = random.integers(count, size=(min(step, 2000 - start), count))
         times_picked = np.stack([np.bincount(row, minlength=count) for row in picks])
         weights = times_picked.astype(float).take(image_of_item, axis=1)
         for name, drawn in draws.items():
@@ -90,12 +181,116 @@ def bootstrap(
     }
 
 
+def holm(p_values: Sequence[float]) -> list[float]:
+    """P-values raised by Holm's rule, so that they allow for how many tests were made."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(order))
+    raised = np.asarray(p_values, float)[order] * np.arange(len(order), 0, -1)
+    adjusted[order] = np.maximum.accumulate(raised).clip(max=1)
+    return [float(each) for each in adjusted]
+
+
 def risk_coverage(confidence: ArrayLike, correct: ArrayLike) -> tuple[Floats, Floats, Floats]:
     """For each threshold, highest first: it, the share at or above it, and their error rate."""
     levels, level_of_item = np.unique(-np.asarray(confidence, float), return_inverse=True)
     answered = np.bincount(level_of_item).cumsum()
     right = np.bincount(level_of_item, weights=np.asarray(correct, float)).cumsum()
     return -levels, answered / len(level_of_item), 1 - right / answered
+
+
+def _spread(statistic: Statistic, image_of_item: NDArray[np.int_]) -> _Spread:
+    if isinstance(statistic, _Difference):
+        first, second = (
+            _spread(each, image_of_item) for each in (statistic.first, statistic.second)
+        )
+        if len(first.influence) != len(second.influence):  # Only one side pooled its images.
+            first, second = (_jackknife(each, image_of_item) for each in vars(statistic).values())
+        return _Spread(
+            first.influence - second.influence,
+            (first.shares + second.shares) / 2,
+            min(first.images, second.images),
+            first.is_share and second.is_share,
+        )
+    if not isinstance(statistic, _Derived):
+        return _jackknife(statistic, image_of_item)
+    sizes = [np.bincount(image_of_item, base) for base in statistic.bases]
+    return _Spread(
+        np.bincount(image_of_item, statistic.influence).astype(float),
+        np.mean([each / each.sum() for each in sizes], axis=0),
+        min(map(_effective_count, sizes)),
+        statistic.is_share,
+    )
+
+
+def _jackknife(statistic: Statistic, image_of_item: NDArray[np.int_]) -> _Spread:
+    """For any statistic: leave out each image in turn, or each of 500 groups of images."""
+    images = int(image_of_item.max()) + 1
+    group = np.random.default_rng(0).permutation(images) % _JACKKNIFE_GROUPS
+    group_of_item = group[image_of_item] if images > _JACKKNIFE_GROUPS else image_of_item
+    groups = np.arange(min(images, _JACKKNIFE_GROUPS))
+    if len(groups) == 1:
+        return _Spread(np.zeros(1), np.ones(1), 1, is_share=False)
+    batches = np.array_split(
+        groups, min(len(groups), 1 + len(groups) * len(image_of_item) // _WEIGHTS_AT_ONCE)
+    )
+    values = np.concatenate(
+        [statistic((group_of_item != batch[:, None]).astype(float)) for batch in batches]
+    )
+    return _Spread(
+        (values.mean() - values) * (len(groups) - 1) / len(groups),
+        np.bincount(group_of_item) / len(group_of_item),
+        # A value that is undefined without one image rests on that image.
+        1 if np.isnan(values).any() else _effective_count(np.bincount(image_of_item)),
+        bool(((values >= 0) & (values <= 1)).all()),
+    )
+
+
+def _effective_count(sizes: NDArray[np.number]) -> float:
+    """Kish's count: a few large images among many small ones count as few."""
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def _wilson(value: float, spread: _Spread) -> Estimate:
+    """Wilson's interval, at the number of independent items that would give this variance."""
+    share, images = min(value, 1), spread.images
+    binomial = share * (1 - share)
+    measured = (spread.influence**2).sum() / binomial if binomial > 1e-12 else 1 / images
+    # A few images can agree by luck, so two more are imagined that are all right or all wrong.
+    pull = _Z**2 * (images * measured + 2 / images) / (images + 2)
+    centre = (share + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * binomial + pull**2 / 4) / (1 + pull)
+    low, high = max(0.0, float(centre - half)), min(1.0, float(centre + half))
+    return Estimate(value, min(low, value), max(high, value))
+
+
+def _student(value: float, spread: _Spread) -> Estimate:
+    """For a value with no upper bound. If every image agrees, its spread is unknown."""
+    freedom = max(1, spread.images - 1)
+    error = math.sqrt((spread.influence**2).sum() * (freedom + 1) / freedom)
+    if error < 1e-12:
+        return Estimate(value)
+    half = error * sum(term / freedom**power for power, term in enumerate(_STUDENT))
+    return Estimate(value, value - half, value + half)
+
+
+def _paired(value: float, spread: _Spread) -> Estimate:
+    """Bonett and Price's interval: add one image that gains and one that loses, then Wald's."""
+    images, influence = spread.images, spread.influence
+    squares = images**2 * (influence**2).sum() + images * value**2
+    changes = np.abs(influence + value * spread.shares)
+    if changes.sum() > 1e-12:
+        step = images * (changes**2).sum() / changes.sum()  # A typical change of one image.
+    elif spread.is_share:
+        step = 1
+    else:
+        return Estimate(value)
+    squares += 2 * step**2
+    centre = value * images / (images + 2)
+    half = _Z * math.sqrt((squares / (images + 2) - centre**2) / (images + 2))
+    limit = 1 if spread.is_share else math.inf
+    low, high = max(-limit, centre - half), min(limit, centre + half)
+    p = math.erfc(abs(value) * images / math.sqrt(2 * squares))
+    return Estimate(value, float(min(low, value)), float(max(high, value)), p)
 
 
 def _divide(above: Floats, below: Floats) -> Floats:

@@ -58,5 +58,7 @@ def number(metric: str, value: float | None, sign: str = "") -> str:
 def with_interval(metric: str, estimate: Estimate | None, sign: str = "") -> str:
     if estimate is None:
         return NO_VALUE
-    value, low, high = (number(metric, each, sign) for each in vars(estimate).values())
+    value, low, high = (
+        number(metric, each, sign) for each in (estimate.value, estimate.low, estimate.high)
+    )
     return value if estimate.low is None else f"{value} [{low}, {high}]"
