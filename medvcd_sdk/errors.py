@@ -13,6 +13,10 @@ class InputError(MedVCDError, ValueError):
     """A prompt, image or data file that cannot be used."""
 
 
+class StorageError(InputError):
+    """A file that is missing, unreadable or still being written. Trying again may succeed."""
+
+
 class UnsupportedError(MedVCDError):
     """The model, or this way of generating, cannot give the method what it needs."""
 

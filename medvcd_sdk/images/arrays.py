@@ -4,27 +4,33 @@ import numpy as np
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.display import Array, Frame
-from medvcd_sdk.images.limits import check_size, choose_frame
+from medvcd_sdk.images.limits import checked_size, choose_frame
 
 
-def array_frame(array: Array, frame: int | None) -> Frame:
+def array_size(array: Array, frame: int | None) -> tuple[int, int]:
+    """The (width, height) of an array's frames, if it holds an image."""
     if array.dtype.kind not in "buif":
         raise InputError(f"An image array holds real numbers, not {array.dtype.name}.")
-    is_stack = array.ndim == 4 or (array.ndim == 3 and array.shape[2] > 4)
-    if is_stack and array.ndim == 3 and len(array) in (3, 4) and frame is None:
+    if _is_stack(array) and array.ndim == 3 and len(array) in (3, 4) and frame is None:
         raise InputError(
             f"An array of shape {array.shape} may hold channels or frames. Put channels last, "
             "with numpy.moveaxis(array, 0, -1), or choose a frame with frame=N."
         )
-    count = len(array) if is_stack else 1
-    index = choose_frame(frame, count)
-    pixels = np.asarray(array[index] if is_stack and count else array)
-    if pixels.ndim != 2 and not (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4):
+    shape = array.shape[1:] if _is_stack(array) else array.shape
+    if not (len(shape) == 2 or (len(shape) == 3 and 1 <= shape[2] <= 4)):
         raise InputError(
             f"An array of shape {array.shape} is not an image. Pass (height, width) or "
             "(height, width, channels), with 1 to 4 channels."
         )
-    check_size(pixels.shape[1], pixels.shape[0])
+    return checked_size(shape[1], shape[0] if array.size else 0)
+
+
+def array_frame(array: Array, frame: int | None) -> Frame:
+    """One frame of an array, with its alpha channel set apart."""
+    array_size(array, frame)
+    count = len(array) if _is_stack(array) else 1
+    index = choose_frame(frame, count)
+    pixels = np.asarray(array[index] if _is_stack(array) else array)
     if pixels.dtype == bool:
         pixels = np.where(pixels, np.uint8(255), np.uint8(0))
 
@@ -35,6 +41,10 @@ def array_frame(array: Array, frame: int | None) -> Frame:
         pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     is_signed = pixels.dtype.kind != "u"  # Air is -1000 Hounsfield units.
     return Frame(pixels, index if count > 1 else None, opacity, may_be_hounsfield=is_signed)
+
+
+def _is_stack(array: Array) -> bool:
+    return array.ndim == 4 or (array.ndim == 3 and array.shape[2] > 4)
 
 
 def _opacity(alpha: Array) -> Array:

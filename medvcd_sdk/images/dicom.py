@@ -12,6 +12,7 @@ from pydicom.pixels.processing import apply_color_lut
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.dicom_pixels import PixelData, decode
 from medvcd_sdk.images.display import Array, Frame, Lut
+from medvcd_sdk.images.limits import checked_size
 from medvcd_sdk.images.windows import Pair
 
 _GREY = ("MONOCHROME1", "MONOCHROME2")
@@ -19,14 +20,22 @@ _DECODED_AS_RGB = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")
 _SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
 
 
-def dicom_frame(pixels: PixelData, frame: int | None) -> Frame:
-    header = pixels.header
-    photometric = header.get("PhotometricInterpretation")
-    if photometric not in (*_GREY, *_DECODED_AS_RGB, "PALETTE COLOR"):
+def dicom_size(header: Dataset, frame: int | None) -> tuple[int, int]:
+    """The frame's (width, height) as shown, if the header describes one that can be."""
+    if header.get("PhotometricInterpretation") not in (*_GREY, *_DECODED_AS_RGB, "PALETTE COLOR"):
         raise InputError(
             "The DICOM file's Photometric Interpretation is missing or unsupported. "
             "Export it as monochrome, RGB, full-range YBR or palette colour."
         )
+    aspect = _pixel_aspect(_group(header, frame, "PixelMeasuresSequence"))
+    return checked_size(header.Columns, header.Rows, aspect)
+
+
+def dicom_frame(pixels: PixelData, frame: int | None) -> Frame:
+    """Decode one frame, and gather what the header says about showing it."""
+    header = pixels.header
+    dicom_size(header, frame)
+    photometric = header.PhotometricInterpretation
     stored, index = decode(pixels, frame)
     aspect = _pixel_aspect(_group(header, index, "PixelMeasuresSequence"))
     if photometric not in _GREY:
@@ -55,7 +64,7 @@ def dicom_frame(pixels: PixelData, frame: int | None) -> Frame:
 def _group(header: Dataset, index: int | None, keyword: str) -> Dataset:
     """Where a frame's settings live: its own functional group, the shared one, or the header."""
     own = header.get("PerFrameFunctionalGroupsSequence")
-    groups = [own[index or 0]] if own else []
+    groups = list(own[index or 0 :][:1]) if own else []
     groups += header.get("SharedFunctionalGroupsSequence") or []
     return next((group.get(keyword)[0] for group in groups if group.get(keyword)), header)
 

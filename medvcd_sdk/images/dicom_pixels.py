@@ -15,7 +15,7 @@ from pydicom.tag import BaseTag, SequenceDelimiterTag
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.dicom_codecs import decoder_for
 from medvcd_sdk.images.display import Array
-from medvcd_sdk.images.limits import DAMAGED, check_buffered, check_size, choose_frame
+from medvcd_sdk.images.limits import DAMAGED, NO_PIXEL_DATA, check_buffered, choose_frame
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -66,7 +66,6 @@ def pixels_in_dataset(dataset: Dataset) -> PixelData:
 def decode(pixels: PixelData, frame: int | None) -> tuple[Array, int | None]:
     """The frame's stored values, with YBR turned to RGB, and its index if there are several."""
     header = pixels.header
-    check_size(header.Columns, header.Rows)
     decoder = decoder_for(_syntax(header))
     try:
         options = as_pixel_options(header, pixel_keyword=pixels.keyword, pixel_vr=pixels.vr)
@@ -133,10 +132,7 @@ def _syntax(header: Dataset) -> uid.UID:
 
 def _no_pixels(header: Dataset) -> InputError:
     if "Rows" in header:
-        return InputError(
-            "The DICOM file describes an image but has no pixel data: it is truncated, or only "
-            "its header was read or saved. Pass the whole file."
-        )
+        return InputError(NO_PIXEL_DATA)
     return InputError(
         "The DICOM file has no pixel data: it is a report, plan, waveform or DICOMDIR, or is "
         "truncated. Pass one of the study's image files."

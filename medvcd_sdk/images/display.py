@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from medvcd_sdk.errors import OptionError
-from medvcd_sdk.images.limits import check_size
-from medvcd_sdk.images.windows import Pair, Windows
+from medvcd_sdk.images.limits import checked_size
+from medvcd_sdk.images.windows import Pair, WindowError, Windows
 
 Array: TypeAlias = NDArray[Any]
 
@@ -72,15 +71,15 @@ def _span(values: Array) -> Pair:
 def _chosen_levels(frame: Frame, values: Array, span: Pair, windows: Windows) -> Array:
     if values.ndim == 3:
         if (values != values[..., :1]).any():
-            raise OptionError("A window applies to grey images, and this one is in colour.")
+            raise WindowError("A window applies to grey images, and this one is in colour.")
         values = values[..., 0]
     if windows.named and not frame.may_be_hounsfield:
-        raise OptionError(
+        raise WindowError(
             "Named windows need a CT in Hounsfield units, which this image is not. "
             "Leave the window out, or give a centre and a width."
         )
     if all(_hides(pair, span) for pair in windows.pairs):
-        raise OptionError(
+        raise WindowError(
             "The window lies outside the image's values, so the image would be blank. "
             "Leave the window out, or give another centre and width."
         )
@@ -130,7 +129,5 @@ def _quantised(fractions: Array) -> Array:
 
 
 def _with_square_pixels(image: Image.Image, aspect: float) -> Image.Image:
-    """Stretch, never shrink, so that no detail is lost."""
-    size = round(image.width * max(1, 1 / aspect)), round(image.height * max(1, aspect))
-    check_size(*size)
+    size = checked_size(*image.size, aspect)
     return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)

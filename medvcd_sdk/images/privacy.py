@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from medvcd_sdk.errors import InputError, MedVCDError
 from medvcd_sdk.images.limits import DAMAGED
+from medvcd_sdk.images.storage import storage_error
 
 T = TypeVar("T")
 
@@ -61,8 +62,8 @@ def privately(read: Callable[[], T]) -> T:
         failure = type(error)(*error.args)
     except MemoryError:
         raise
-    except Exception:
-        failure = InputError(DAMAGED)
+    except Exception as error:
+        failure = storage_error(error) or InputError(DAMAGED)
     finally:
         _reading.reset(token)
     raise failure  # Outside the handlers, so that not even __context__ holds the original.

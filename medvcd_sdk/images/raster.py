@@ -2,17 +2,19 @@
 
 import io
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.arrays import array_frame
 from medvcd_sdk.images.display import Array, Frame
-from medvcd_sdk.images.limits import DAMAGED, TOO_LARGE, check_size, choose_frame
+from medvcd_sdk.images.limits import DAMAGED, TOO_LARGE, checked_size, choose_frame
 
 # Not all that Pillow opens: EPS, for one, would run Ghostscript on the file.
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000", "PPM", "AVIF")
@@ -36,18 +38,31 @@ class _NoReadPastEnd:
         return data
 
 
-def raster_frame(stream: BinaryIO, frame: int | None) -> Frame:
-    """Raises Pillow's `UnidentifiedImageError` for a file in none of `FORMATS`."""
+@contextmanager
+def open_raster(stream: BinaryIO) -> Iterator[Image.Image]:
+    """A file in one of `FORMATS`, with only its header read."""
     if ImageFile.LOAD_TRUNCATED_IMAGES:
         stream = cast(BinaryIO, _NoReadPastEnd(stream))
     try:
         with Image.open(stream, formats=FORMATS) as image:
-            return _chosen_frame(image, frame, stream)
+            yield image
     except Image.DecompressionBombError:
         raise InputError(TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise InputError(
+            "The file is not a known kind of image, or its header is truncated or damaged. "
+            f"The formats are DICOM, {', '.join(FORMATS)}; unpack an archive first."
+        ) from None
+
+
+def raster_frame(stream: BinaryIO, frame: int | None) -> Frame:
+    """Decode one frame of a file in one of `FORMATS`."""
+    with open_raster(stream) as image:
+        return _chosen_frame(image, frame, stream)
 
 
 def pil_frame(image: Image.Image, frame: int | None) -> Frame:
+    """One frame of the caller's image, which is left at the frame that it was on."""
     if not isinstance(image, ImageFile.ImageFile):
         return _chosen_frame(image, frame)
     with _lazy_images:
@@ -70,12 +85,12 @@ def _frame_count(image: Image.Image) -> int:
 
 
 def _chosen_frame(image: Image.Image, frame: int | None, stream: BinaryIO | None = None) -> Frame:
-    check_size(*image.size)
+    checked_size(*image.size)
     count = _frame_count(image)
     index = choose_frame(frame, count)
     if count > 1:
         image.seek(index)
-        check_size(*image.size)
+        checked_size(*image.size)
     if stream and _pillow_misreads(image):
         pixels = _pixels_by_imagecodecs(image, stream)
     else:

@@ -2,37 +2,39 @@
 
 import io
 import os
-import re
-import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 from pydicom import Dataset
 
 from medvcd_sdk.errors import InputError, OptionError
-from medvcd_sdk.images.arrays import array_frame
-from medvcd_sdk.images.dicom import dicom_frame
-from medvcd_sdk.images.dicom_pixels import pixels_in_dataset, pixels_in_file
+from medvcd_sdk.images.arrays import array_frame, array_size
+from medvcd_sdk.images.dicom import dicom_frame, dicom_size
+from medvcd_sdk.images.dicom_pixels import PixelData, pixels_in_dataset, pixels_in_file
 from medvcd_sdk.images.display import Array, Frame, render
-from medvcd_sdk.images.limits import check_buffered
+from medvcd_sdk.images.limits import (
+    EMPTY,
+    MAX_IMAGES,
+    MAX_TOTAL_PIXELS,
+    check_buffered,
+    checked_size,
+)
 from medvcd_sdk.images.privacy import privately
-from medvcd_sdk.images.raster import FORMATS, pil_frame, raster_frame
+from medvcd_sdk.images.raster import open_raster, pil_frame, raster_frame
+from medvcd_sdk.images.storage import open_image, watched
 from medvcd_sdk.images.windows import Windows, WindowSpec, resolve_window
 
 ImageSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | Array | Dataset
 )
 
-_URL = re.compile(r"\s*([a-z][a-z0-9+.-]+://|(https?|ftp):/|data:)", re.IGNORECASE)
 # Without a preamble, DICOM opens with group 2, or with group 8 in either byte order.
 _DICOM_OPENINGS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
-
-
-class BlankImageWarning(UserWarning):
-    """An image is one flat colour, so no answer about it rests on evidence."""
 
 
 def read_image(
@@ -44,16 +46,59 @@ def read_image(
     name, a (centre, width) pair, or three of these as channels. The result's `info` holds the
     "window" and "frame" that were applied, and nothing else. A result is returned as it is.
     """
-    if frame is not None and (type(frame) is bool or not isinstance(frame, Integral) or frame < 0):
-        raise OptionError(f"frame={frame!r} is not a whole number from 0 up.")
-    index = None if frame is None else int(frame)
+    index = _checked_frame(frame)
     windows = None if window is None else resolve_window(window)
     if isinstance(source, Image.Image) and _is_result(source, index, windows):
         return source
-    image = privately(lambda: render(_decode(source, index), windows))
-    if image.getcolors(maxcolors=1):
-        warnings.warn("The image is blank: it is one flat colour.", BlankImageWarning, stacklevel=2)
-    return image
+    with _opened(source) as opened:
+        return privately(lambda: render(_decode(opened, index), windows))
+
+
+def image_size(source: ImageSource, *, frame: int | None = None) -> tuple[int, int] | None:
+    """The (width, height) that `read_image` will give, from the header, with nothing decoded.
+
+    An EXIF rotation may still swap the two. A pipe gives `None`, as it can be read only once.
+    """
+    index = _checked_frame(frame)
+
+    def is_pipe() -> bool:
+        if isinstance(source, str | os.PathLike):
+            return os.path.exists(source) and Path(source).is_fifo()  # noqa: PTH110  # Never raises.
+        return hasattr(source, "read") and not _can_seek(source)
+
+    if privately(is_pipe):
+        return None
+    with _opened(source) as opened:
+        return privately(lambda: _size(opened, index))
+
+
+def check_images(sources: Sequence[ImageSource]) -> list[tuple[int, int] | None]:
+    """Refuse one question's images, undecoded, if they are too many or too large together.
+
+    Returns the `image_size` of each.
+    """
+    if len(sources) > MAX_IMAGES:
+        raise InputError(
+            f"The question has {len(sources):,} images, past the limit of {MAX_IMAGES}. Pass fewer."
+        )
+    sizes = [image_size(source) for source in sources]
+    if (total := sum(width * height for width, height in filter(None, sizes))) > MAX_TOTAL_PIXELS:
+        raise InputError(
+            f"The question's images have {total:,} pixels, past the limit of "
+            f"{MAX_TOTAL_PIXELS:,}. Pass fewer, or shrink them."
+        )
+    return sizes
+
+
+def is_dicom(opening: bytes) -> bool:
+    """Whether a file that starts with these 132 bytes is DICOM."""
+    return opening[128:] == b"DICM" or opening.startswith(_DICOM_OPENINGS)
+
+
+def _checked_frame(frame: Any) -> int | None:
+    if frame is not None and (type(frame) is bool or not isinstance(frame, Integral) or frame < 0):
+        raise OptionError("`frame` is a whole number from 0 up.")
+    return None if frame is None else int(frame)
 
 
 def _is_result(image: Image.Image, frame: int | None, windows: Windows | None) -> bool:
@@ -65,65 +110,71 @@ def _is_result(image: Image.Image, frame: int | None, windows: Windows | None) -
     )
 
 
+@contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    if isinstance(source, str | os.PathLike):
+        with open_image(source) as file, watched(file) as stream:
+            yield stream
+    elif hasattr(source, "read") and privately(lambda: _can_seek(source)):
+        with watched(source) as stream:
+            yield stream
+    else:
+        yield source
+
+
 def _decode(source: Any, frame: int | None) -> Frame:
-    match source:
+    match content := _content(source):
         case Image.Image():
-            return pil_frame(source, frame)
+            return pil_frame(content, frame)
         case np.ndarray():
-            return array_frame(source, frame)
+            return array_frame(content, frame)
+        case PixelData():
+            return dicom_frame(content, frame)
+        case _:
+            return raster_frame(content, frame)
+
+
+def _size(source: Any, frame: int | None) -> tuple[int, int]:
+    match content := _content(source):
+        case Image.Image():
+            return checked_size(*content.size)
+        case np.ndarray():
+            return array_size(content, frame)
+        case PixelData():
+            return dicom_size(content.header, frame)
+        case _:
+            with open_raster(content) as image:
+                if frame and frame < getattr(image, "n_frames", 1):
+                    image.seek(frame)
+                return checked_size(*image.size)
+
+
+def _content(source: Any) -> Image.Image | Array | PixelData | BinaryIO:
+    """What `source` holds. A stream is returned only for a format other than DICOM."""
+    match source:
+        case Image.Image() | np.ndarray():
+            return source
         case Dataset():
-            return dicom_frame(pixels_in_dataset(source), frame)
+            return pixels_in_dataset(source)
         case bytes() | bytearray() | memoryview():
-            return _decode_stream(io.BytesIO(source), frame)
-        case str() | os.PathLike():
-            with _open(os.fsdecode(source)) as stream:
-                return _decode_stream(stream, frame)
+            return _content(io.BytesIO(source))
         case _ if hasattr(source, "read"):
-            return _decode_stream(source, frame)
+            stream: BinaryIO = source if _can_seek(source) else _buffered(source)
+            stream.seek(0)
+            if not (opening := stream.read(132)):
+                raise InputError(EMPTY)
+            stream.seek(0)
+            return pixels_in_file(stream) if is_dicom(opening) else stream
     raise InputError(
         f"Cannot read an image from {type(source).__name__}. Pass a path, bytes, a binary file, "
         "a PIL image, a NumPy array or a pydicom Dataset."
     )
 
 
-def _open(name: str) -> BinaryIO:
-    if _URL.match(name):
-        raise InputError("URLs are never fetched. Pass the image's path or its bytes.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises for "~scan.dcm".
-    try:
-        if path.is_dir():
-            raise InputError("The image path is a folder. Pass one of the files in it.")
-        return path.open("rb")
-    except FileNotFoundError:
-        raise InputError("The image file does not exist. Check its path.") from None
-    except OSError as error:
-        raise InputError(f"The image file cannot be opened: {error.strerror}.") from None
-
-
-def is_dicom(opening: bytes) -> bool:
-    """Judged from a file's first 132 bytes."""
-    return opening[128:] == b"DICM" or opening.startswith(_DICOM_OPENINGS)
-
-
-def _decode_stream(stream: BinaryIO, frame: int | None) -> Frame:
+def _can_seek(stream: Any) -> bool:
     if isinstance(stream, io.TextIOBase) or getattr(stream, "closed", False):
         raise InputError("The image's file object is closed or in text mode. Open it with 'rb'.")
-    if not (hasattr(stream, "seekable") and stream.seekable()):
-        stream = _buffered(stream)
-    stream.seek(0)
-    opening = stream.read(132)
-    stream.seek(0)
-    if not opening:
-        raise InputError("The image file is empty. Copy or export it again.")
-    if is_dicom(opening):
-        return dicom_frame(pixels_in_file(stream), frame)
-    try:
-        return raster_frame(stream, frame)
-    except UnidentifiedImageError:
-        raise InputError(
-            "The file is not a known kind of image, or its header is truncated or damaged. "
-            f"The formats are DICOM, {', '.join(FORMATS)}; unpack an archive first."
-        ) from None
+    return bool(hasattr(stream, "seekable") and stream.seekable())
 
 
 def _buffered(pipe: BinaryIO) -> BinaryIO:

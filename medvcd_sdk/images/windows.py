@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from medvcd_sdk.errors import OptionError
+from medvcd_sdk.errors import InputError, OptionError
 
 Pair: TypeAlias = tuple[float, float]
 WindowSpec: TypeAlias = str | Sequence[float] | Sequence[str | Sequence[float]]
@@ -24,6 +24,10 @@ _FORMS = (
     f"Give a name ({', '.join(CT_WINDOWS)}), a centre and a width (40,400), "
     "or three of these for the red, green and blue channels."
 )
+
+
+class WindowError(InputError, OptionError):
+    """A window that is well formed but cannot apply to this image, such as "lung" on an MR."""
 
 
 class Windows(NamedTuple):

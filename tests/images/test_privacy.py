@@ -58,8 +58,11 @@ def test_file_names_stay_out_of_errors(tmp_path, samples, heard):
     for source in [*(folder / name for name in names), f"https://example.invalid/{SECRET}"]:
         with pytest.raises(InputError) as caught:
             read_image(source)
-        assert SECRET not in str(caught.value) + heard()
-        assert caught.value.__context__ is None
+        assert SECRET not in heard()
+        error = caught.value
+        while error:
+            assert isinstance(error, InputError) and SECRET not in str(error)
+            error = error.__context__
 
 
 def test_other_threads_keep_their_warnings_and_logs(noisy, heard):

@@ -119,7 +119,7 @@ def test_truncation_is_an_error_even_where_pillow_is_told_to_overlook_it(
         read_image(file[: len(file) * 3 // 4])
 
 
-@pytest.mark.parametrize("side", [10_001, 60_000])
+@pytest.mark.parametrize("side", [9_990, 60_000])
 def test_a_huge_image_is_refused_from_its_header(side):
-    with pytest.raises(InputError, match="limit of 100,000,000 pixels"):
+    with pytest.raises(InputError, match="limit of 70,000,000 pixels"):
         read_image(f"P5 {side} {side} 255 ".encode() + bytes(200))

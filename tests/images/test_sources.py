@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from medvcd_sdk.errors import InputError, OptionError
-from medvcd_sdk.images import BlankImageWarning, read_image
+from medvcd_sdk.images import read_image
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -57,12 +57,6 @@ def test_masks_and_missing_values():
     assert_array_equal(read_image(np.array([[True, False]])).convert("L"), [[255, 0]])
     values = np.array([[np.nan, np.inf, 0.001, 0.003]])
     assert_array_equal(read_image(values).convert("L"), [[0, 0, 0, 255]])
-
-
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
-def test_a_blank_image_warns(dtype):
-    with pytest.warns(BlankImageWarning):
-        read_image(np.full((8, 8), 7, dtype))
 
 
 @pytest.mark.parametrize(
