@@ -18,6 +18,7 @@ Kind = Literal["yes_no", "choice", "open", "report"]
 Key = TypeVar("Key", bound=Hashable)
 # The fields of an item that its records repeat.
 _ITEM_FIELDS = ("id", "dataset", "image", "kind", "question", "gold", "options", "category")
+_BENCHMARK_FIELDS = ("benchmark", "closed", "tags")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Item:
     category: str | None = None  # MedHEval: anatomy, measurement, symptom or technique.
     sources: tuple[Path | bytes, ...] = field(default=(), repr=False)  # What the model is shown.
     where: str = field(default="", compare=False)  # Its place in the data file, for messages.
+    benchmark: str = ""  # The dataset format that read it, as "pope". Blank for your own table.
+    closed: bool = False  # Right or wrong though it lists no options: "Is this T1 or T2?".
+    # What the benchmark's metrics and breakdowns need to know of it, such as its modality.
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The cells of its row. They can identify a patient, so no record repeats them.
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -65,6 +72,9 @@ class Record:
     gold: str = ""
     options: tuple[str, ...] = ()
     category: str | None = None
+    benchmark: str = ""
+    closed: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
     reply: str = ""
     choices: Mapping[str, float] | None = None  # A probability for each of `Item.choices`.
     confidence: float | None = None
@@ -80,12 +90,13 @@ class Record:
         return (self.model, self.dataset, self.method, self.seed, self.condition, self.id)
 
     def to_line(self) -> str:
+        """This record as one line of JSON, with its newline."""
         # ASCII, so that no character of a reply can be taken for the end of a line.
         return json.dumps({"format": FORMAT, **vars(self)}, allow_nan=False) + "\n"
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Self:
-        """Fields that a later release added are ignored."""
+        """The record in a parsed line. Fields that a later release added are ignored."""
         check_format(line.get("format", FORMAT))
         known = {name: line[name] for name in _RECORD_FIELDS if name in line}
         known["options"] = tuple(known.get("options", ()))
@@ -96,10 +107,12 @@ _RECORD_FIELDS = tuple(each.name for each in fields(Record))
 
 
 def item_fields(source: Item | Record) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in _ITEM_FIELDS}
+    """The fields of an item that its records repeat, by name."""
+    return {name: getattr(source, name) for name in (*_ITEM_FIELDS, *_BENCHMARK_FIELDS)}
 
 
 def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    """The records that share each value of `key`, in the order in which they came."""
     groups: dict[Key, list[Record]] = {}
     for record in records:
         groups.setdefault(key(record), []).append(record)
@@ -107,6 +120,7 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
 
 
 def check_format(number: object) -> None:
+    """Refuses a run that a later release wrote in a format that this one does not know."""
     if number not in range(1, FORMAT + 1):
         raise InputError(
             f"This run has format {number!r}, and this release reads up to {FORMAT}. "
