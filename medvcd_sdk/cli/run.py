@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from medvcd_sdk.evaluation.runs.config import Experiment
 
 _LOG_EVERY_SECONDS = 30
+_FAILURES_SHOWN = 5
 
 
 Config = Annotated[Path | None, typer.Argument(help="A TOML experiment. Options override it.")]
@@ -97,13 +98,16 @@ def run(
             on_progress=counter("answers"),
             on_retrieval=counter("images read for retrieval"),
         )
-    failed = sum(bool(record.error) for record in result.records)
-    if result.records and failed == len(result.records):
-        raise MedVCDError(f"Every answer in {out} failed. The first: {result.records[0].error}")
+    errors = [record.error for record in result.records if record.error]
+    if errors and len(errors) == len(result.records):
+        raise MedVCDError(f"Every answer in {out} failed. The first: {errors[0]}")
+    for error in list(dict.fromkeys(errors))[:_FAILURES_SHOWN]:
+        print(f"failed: {error}", file=sys.stderr)
     for name, dataset in result.manifest["settings"]["datasets"].items():
         print(f"{name}: {dataset['items']} items")
-    rest = f"{result.missing} are left to other workers" if result.missing else "none is left"
-    print(f"{out} holds {len(result.records)} answers; {failed} failed, and {rest}.")
+    left = f"{result.missing} are left to other workers, or to methods that were not named"
+    rest = left if result.missing else "none is left"
+    print(f"{out} holds {len(result.records)} answers; {len(errors)} failed, and {rest}.")
 
 
 def read_experiment(given: dict[str, Any]) -> "Experiment":

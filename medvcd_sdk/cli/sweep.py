@@ -26,6 +26,7 @@ def sweep(
     from rich.progress import track
 
     from medvcd_sdk.errors import OptionError
+    from medvcd_sdk.files import replace_file
     from medvcd_sdk.plugin.registry import unknown
     from medvcd_sdk.testing.catalogue import MODEL_TYPES
     from medvcd_sdk.testing.sweep import Outcome, check_type, support_table, with_table
@@ -41,5 +42,5 @@ def sweep(
     results = [check_type(model_type) for model_type in chosen]
     print(table := support_table(results))
     if update:
-        update.write_bytes(with_table(update.read_bytes(), table))
+        replace_file(update, with_table(update.read_bytes(), table))
     raise typer.Exit(any(result.outcome is Outcome.FAILS for result in results))

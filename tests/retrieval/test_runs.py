@@ -80,6 +80,7 @@ def test_an_item_of_no_known_patient_stops_the_run_before_any_answer(folder):
 
 def test_a_worker_takes_its_gpu_before_the_encoder_loads(folder, monkeypatch):
     taken = []
+    (folder / "run.toml").write_text("batch_size = 1" + (folder / "run.toml").read_text())
 
     def load_encoder(*_):
         raise InterruptedError(f"on {taken}")

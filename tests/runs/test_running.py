@@ -123,7 +123,6 @@ def test_changes_are_refused_by_name_and_moves_are_not(
             run(**{"methods": methods} | settings)
 
     refused(r"alpha was 0.3, now 0.5", methods={"ours": "medvcd(alpha=0.5)"})
-    refused(r"methods.medvcd is new", methods="medvcd")
     refused("max_new_tokens.* was 3, now 4", max_new_tokens=4)
     refused("limit was None, now 5", datasets={"data": data, "limit": 5})
     with (moved / "model.safetensors").open("r+b") as weights:

@@ -23,7 +23,7 @@ from medvcd_sdk.evaluation.retrieval.identity import (
     thumbnail,
 )
 from medvcd_sdk.evaluation.retrieval.table import Case, read_cases
-from medvcd_sdk.images import read_image
+from medvcd_sdk.images import is_blank, read_image
 from medvcd_sdk.images.windows import WindowSpec
 from medvcd_sdk.vlm.text import images_in
 
@@ -32,6 +32,8 @@ _IMAGES_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Neighbour:
+    """A reference case that a search found."""
+
     where: str
     """Its place in the reference table."""
     similarity: float
@@ -48,6 +50,7 @@ class Shown:
 
 
 def check_k(k: object) -> None:
+    """Refuse a number of references that is not a whole number above 0."""
     if type(k) is not int or k < 1:
         raise OptionError(f"The number of references, {k!r}, is not a whole number above 0.")
 
@@ -116,8 +119,10 @@ class References:
                 try:
                     image = read_image(source, window=self.window)
                     ids |= ids_in_image(source)
+                    if is_blank(image):
+                        raise InputError("The image is blank. Drop the row, or check the window.")
                 except InputError as error:
-                    raise InputError(f"{case.where}: {error}") from None
+                    raise type(error)(f"{case.where}: {error}") from None
                 yield image
             self.cases[index] = replace(case, ids=ids)
 

@@ -14,6 +14,8 @@ _ROLES = {"image": COLUMNS["image"], "report": COLUMNS["report"], **ID_COLUMNS}
 
 @dataclass(frozen=True, repr=False)
 class Case:
+    """One report, with its images and the ids of its patient and study."""
+
     sources: tuple[Path | bytes, ...]
     report: str
     ids: Ids

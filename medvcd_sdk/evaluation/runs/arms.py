@@ -30,6 +30,8 @@ SEARCH = (
 
 @dataclass(frozen=True)
 class Arm:
+    """One method with one choice of settings and search: a row of the results table."""
+
     label: str
     method: Method
     generate: Mapping[str, Any]
@@ -40,16 +42,19 @@ class Arm:
 
     @property
     def family(self) -> str:
+        """The method's name, without its settings."""
         return retrieval_name(self.method.name) if self.retrieve else self.method.name
 
     @property
     def options(self) -> dict[str, Any]:
+        """Every setting of the method, defaults included."""
         return {
             each.name: getattr(self.method, each.name) for each in dataclasses.fields(self.method)
         }
 
     @property
     def search(self) -> str:
+        """The search in words, such as "greedy" or "beams=2"."""
         beams = self.generate["num_beams"]
         words = ["sample"] * self.generate["do_sample"] + [f"beams={beams}"] * (beams > 1)
         rest = [
@@ -59,9 +64,11 @@ class Arm:
 
     @property
     def changed_search(self) -> dict[str, Any]:
+        """The search settings that differ from the method's own."""
         return _differences(self.generate, GREEDY | dict(self.method.generation_defaults))
 
     def is_control_of(self, other: "Arm") -> bool:
+        """Whether this is plain decoding under the search of `other`."""
         return self.family == "plain" and self.generate == other.generate
 
     def seeded(self, seed: int) -> Method:
@@ -71,6 +78,7 @@ class Arm:
 
 
 def make_arms(experiment: Experiment) -> list[Arm]:
+    """The listed methods, each sweep spread out, and a plain control for each search."""
     arms: dict[str, Arm] = {}
 
     def add(arm: Arm) -> None:

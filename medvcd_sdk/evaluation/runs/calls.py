@@ -32,6 +32,7 @@ def parse_calls(text: str) -> list[tuple[str, dict[str, Any]]]:
 
 
 def write_call(name: str, options: Mapping[str, Any]) -> str:
+    """The label that `parse_calls` reads back as this name with these options."""
     arguments = ", ".join(f"{key}={options[key]!r}" for key in sorted(options))
     return f"{name}({arguments})" if options else name
 

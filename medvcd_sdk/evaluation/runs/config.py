@@ -166,6 +166,7 @@ class Experiment(_Settings):
 
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
+        """The experiment that a TOML file describes."""
         return cls(**read_config(path))
 
 

@@ -28,9 +28,12 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
 @dataclass(frozen=True)
 class Unit:
-    """All the questions about one image under one condition and seed: what a worker is dealt."""
+    """What a worker is dealt, under one condition and seed.
 
-    dataset: Dataset
+    It is all the questions about one image, or one batch of images that have a question each.
+    """
+
+    selection: Selection
     condition: Condition
     seed: int
     batches: list[list[Item]]
@@ -38,6 +41,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class Plan:
+    """An experiment with its methods, conditions and items settled."""
+
     experiment: Experiment
     arms: list[Arm]
     conditions: list[Condition]
@@ -68,19 +73,11 @@ class Plan:
             self.selections, self.conditions, self.experiment.seeds
         ):
             size = 1 if condition.per_question else self.experiment.batch_size
-            by_image: dict[Any, dict[str, list[Item]]] = {}
-            for item in selection.items:
-                by_image.setdefault(item.sources, {}).setdefault(item.kind, []).append(item)
-            for kinds in by_image.values():
-                batches = [
-                    items[start : start + size]
-                    for items in kinds.values()
-                    for start in range(0, len(items), size)
-                ]
-                yield Unit(selection.dataset, condition, seed, batches)
+            for batches in _batched(selection.items, size):
+                yield Unit(selection, condition, seed, batches)
 
     def manifest(self) -> dict[str, Any]:
-        """A resumed run must have the same "settings". Files may move, and libraries change."""
+        """A resumed run must have the same "settings", but for methods that it adds."""
         experiment = self.experiment
         items = sum(len(selection.items) for selection in self.selections)
         grid = len(experiment.models) * len(self.conditions) * len(experiment.seeds)
@@ -88,7 +85,7 @@ class Plan:
             "format": FORMAT,
             "expected_answers": items * grid * len(self.arms),
             "settings": {
-                "models": {model.name: _model_settings(model) for model in experiment.models},
+                "models": {model.name: model_settings(model) for model in experiment.models},
                 "datasets": {each.dataset.name: _data_settings(each) for each in self.selections},
                 "methods": {arm.label: _arm_settings(arm) for arm in self.arms},
                 "conditions": sorted(condition.label for condition in self.conditions),
@@ -100,10 +97,7 @@ class Plan:
             },
             "sources": {
                 "models": {model.name: model.source for model in experiment.models},
-                "datasets": {
-                    dataset.name: dataset.model_dump(include={"data", "images"})
-                    for dataset in experiment.datasets
-                },
+                "datasets": {dataset.name: _places(dataset) for dataset in experiment.datasets},
                 "retrieval": experiment.retrieval
                 and experiment.retrieval.model_dump(include={"data", "images", "encoder"}),
             },
@@ -114,7 +108,24 @@ class Plan:
         }
 
 
-def _model_settings(model: Model) -> dict[str, Any]:
+def _batched(items: list[Item], size: int) -> Iterator[list[list[Item]]]:
+    """Each unit's batches. A batch is of one kind, since that sets the length of its answers."""
+
+    def batches(group: list[Item]) -> Iterator[list[Item]]:
+        for kind in dict.fromkeys(item.kind for item in group):
+            alike = [item for item in group if item.kind == kind]
+            yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+    by_image: dict[Any, list[Item]] = {}
+    for item in items:
+        by_image.setdefault(item.sources or item.id, []).append(item)
+    yield from (list(batches(group)) for group in by_image.values() if len(group) > 1)
+    alone = [group[0] for group in by_image.values() if len(group) == 1]
+    yield from ([batch] for batch in batches(alone))
+
+
+def model_settings(model: Model) -> dict[str, Any]:
+    """What decides a model's answers, with its weights known by their content or commit."""
     settings = model.model_dump(include={"dtype", "compile", "processor_kwargs"})
     if not Path(model.source).exists():
         snapshot = Checkpoint(model.source, model.revision).folder("config.json")
@@ -138,6 +149,14 @@ def _check_part(name: str, part: str) -> None:
             ) from None
 
 
+def _places(dataset: Dataset) -> dict[str, Any]:
+    """Absolute paths, so that a report finds the images from any working directory."""
+    return {
+        key: place.absolute() if isinstance(place, Path) and place.exists() else place
+        for key, place in dataset.model_dump(include={"data", "images"}).items()
+    }
+
+
 def _data_settings(selection: Selection) -> dict[str, Any]:
     return selection.dataset.model_dump(exclude={"name", "data", "images"}) | {
         "items": len(selection.items),
@@ -148,7 +167,7 @@ def _data_settings(selection: Selection) -> dict[str, Any]:
 
 def _retrieval_settings(retriever: Retriever) -> dict[str, Any]:
     table = retriever.table
-    encoder = _model_settings(Model(source=str(table.encoder), name="", parts=table.parts))
+    encoder = model_settings(Model(source=str(table.encoder), name="", parts=table.parts))
     return retriever.settings() | {"encoder": encoder}
 
 
@@ -164,7 +183,7 @@ def _arm_settings(arm: Arm) -> dict[str, Any]:
 
 def _identity(source: str) -> str:
     """A Hub id as it is. For local weights, a digest of samples: all would take minutes."""
-    path = Path(source)
+    path = Path(source).expanduser()
     if not path.exists():
         return source
     digest = sha256()

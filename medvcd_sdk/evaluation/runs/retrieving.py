@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from medvcd_sdk.errors import InputError
+from medvcd_sdk.errors import InputError, StorageError
 from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.evaluation.retrieval.asking import PREAMBLE
 from medvcd_sdk.evaluation.retrieval.encoders import load_encoder
@@ -22,6 +22,8 @@ Shown = tuple[str, tuple[Path | bytes, ...]]  # A dataset's name, and an item's 
 
 
 class Retriever:
+    """Finds each item's reference reports, among those of other patients."""
+
     def __init__(self, table: ReferenceTable, selections: Sequence[Selection]) -> None:
         """Reads the tables alone, so that a finished run encodes nothing."""
         self.table, self._selections = table, selections
@@ -33,10 +35,12 @@ class Retriever:
                 key = item.dataset, item.sources
                 self._ids[key] = ids[item.where].union(self._ids.get(key, ()))
         self._own: dict[Shown, set[int] | InputError] = {}
+        self._digests = list(map(_image_digests, self._cases))
 
     def settings(self) -> dict[str, Any]:
         """What decides the reports that an item gets, as digests: reports are patient data."""
-        cases = [(case.report, sorted(case.ids), _image_digests(case)) for case in self._cases]
+        pairs = zip(self._cases, self._digests, strict=True)
+        cases = [(case.report, sorted(case.ids), digests) for case, digests in pairs]
         contents = json.dumps([cases, [sorted(ids) for ids in self._ids.values()]])
         return self.table.model_dump(include={"columns", "window"}) | {
             "cases": len(cases),
@@ -56,17 +60,22 @@ class Retriever:
             self.table.window or None,
             lambda done, _: on_progress(done, total),
         )
+        for case, digests in zip(self._cases, self._digests, strict=True):
+            if _image_digests(case) != digests:
+                raise StorageError(
+                    f"{case.where}: an image has changed since the run began. Restore it."
+                )
         for selection in self._selections:
             for item in selection.items:
                 if (key := (item.dataset, item.sources)) not in self._own:
-                    self._own[key] = self._own_cases(item, selection.dataset.frame, k)
+                    self._own[key] = self._own_cases(item, selection, k)
                     on_progress(references + len(self._own), total)
 
-    def _own_cases(self, item: Item, frame: int | None, k: int) -> set[int] | InputError:
+    def _own_cases(self, item: Item, selection: Selection, k: int) -> set[int] | InputError:
+        ids = self._ids[item.dataset, item.sources]
         try:
-            shown = self._references.show(
-                item.sources, self._ids[item.dataset, item.sources], frame
-            )
+            with selection.unchanged(item):
+                shown = self._references.show(item.sources, ids, selection.dataset.frame)
         except InputError as error:
             return error  # An unreadable image fails its own items, as it does without retrieval.
         try:

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from medvcd_sdk.errors import StorageError
 from medvcd_sdk.evaluation.retrieval.asking import check_reads_reports
-from medvcd_sdk.evaluation.runs.answering import Job
 from medvcd_sdk.evaluation.runs.config import Model
-from medvcd_sdk.evaluation.runs.folder import Run, read_run
-from medvcd_sdk.evaluation.runs.plan import Plan
+from medvcd_sdk.evaluation.runs.folder import Run, UnfinishedError, read_manifest, read_run
+from medvcd_sdk.evaluation.runs.jobs import Job
+from medvcd_sdk.evaluation.runs.plan import Plan, model_settings
 from medvcd_sdk.evaluation.runs.writing import Worker, open_run
 from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.plugin.registry import find_loader
@@ -21,6 +22,7 @@ from medvcd_sdk.vlm.loading import load
 from medvcd_sdk.vlm.model import VLM
 
 Progress = Callable[[int, int], None]
+_ROWS_NAMED = 5
 
 
 def run_plan(
@@ -29,35 +31,52 @@ def run_plan(
     on_progress: Progress | None = None,
     on_retrieval: Progress | None = None,
 ) -> Run:
+    """Make the answers of this worker's share that `folder` lacks, and return the whole run."""
     worker, on_progress = Worker.from_environment(), on_progress or _quiet
-    with open_run(folder, plan.manifest(), worker) as writer:
+    manifest = plan.manifest()
+    with open_run(folder, manifest, worker) as writer:
         found = read_run(folder)
         done = {record.key for record in found.records}
         units = list(islice(plan.units(), worker.rank, None, worker.count))
         work, made, total = [], 0, 0
         for model in plan.experiment.models:
-            jobs = [Job(plan, model.name, unit) for unit in units]
-            if remaining := sum(job.remaining(done) for job in jobs):
+            jobs = [Job(plan, model.name, unit, done) for unit in units]
+            if remaining := sum(job.remaining() for job in jobs):
                 # A mistyped last model should not wait for the others to finish.
                 find_loader(Checkpoint(model.source, model.revision))
                 work.append((model, jobs))
                 total += remaining
         if not work:
-            return found
+            writer.add_methods()
+            return Run(read_manifest(folder), found.records)
         device = _claim_gpu(worker)  # First, so that the retrieval encoder goes there too.
         if plan.retriever:
             plan.retriever.prepare(max(arm.retrieve for arm in plan.arms), on_retrieval or _quiet)
         for model, jobs in work:
             on_progress(made, total)
-            vlm = _load(model, plan, device)
-            writer.record_model(model.name, {"dtype": str(next(vlm.model.parameters()).dtype)})
+            # A run goes on in the precision that it began in, whatever the default is here.
+            begun_in = found.manifest["loaded"].get(model.name, {}).get("dtype")
+            vlm = _load(model, plan, device, model.dtype or begun_in)
+            if model_settings(model) != manifest["settings"]["models"][model.name]:
+                raise StorageError(
+                    f"{model.source} has changed since the run began. Restore it, and resume."
+                )
+            dtype = next(p.dtype for p in vlm.model.parameters() if p.is_floating_point())
+            writer.record_model(model.name, {"dtype": str(dtype)})
+            writer.add_methods()
             for job in jobs:
-                for records in job.answer(vlm, done):
+                for records in job.answer(vlm):
                     writer.append(records)
                     made += len(records)
                     on_progress(made, total)
             del vlm
             gc.collect()  # The next model needs the room.
+    if made < total:
+        rows = {row: why for _, jobs in work for job in jobs for row, why in job.postponed.items()}
+        named = [f"{row}: {why}" for row, why in islice(rows.items(), _ROWS_NAMED)]
+        more = [f"And {len(rows) - len(named)} more rows."] * (len(rows) > len(named))
+        summary = f"{total - made} answers are left to do. The same command asks them again."
+        raise UnfinishedError("\n".join([summary, *named, *more]))
     return read_run(folder)
 
 
@@ -74,9 +93,9 @@ def _claim_gpu(worker: Worker) -> str | None:
     return f"cuda:{index}"
 
 
-def _load(model: Model, plan: Plan, device: str | None) -> VLM:
+def _load(model: Model, plan: Plan, device: str | None, dtype: str | None) -> VLM:
     settings = model.model_dump(exclude={"name"})
-    settings["device_map"] = model.device_map or device
+    settings |= {"device_map": model.device_map or device, "dtype": dtype}
     vlm = load(method="plain", **settings)
     if plan.retriever:
         check_reads_reports(vlm)

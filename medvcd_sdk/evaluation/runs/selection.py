@@ -1,15 +1,20 @@
 """Which items of a dataset a run uses: the split by image, the seeded subset and the limit."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest, sha256
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from medvcd_sdk.errors import InputError
+from medvcd_sdk.errors import InputError, StorageError
 from medvcd_sdk.evaluation.datasets.reading import read_items
 from medvcd_sdk.evaluation.items import Item, seed_from
 from medvcd_sdk.evaluation.runs.config import Dataset
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class MissingImagesError(InputError):
@@ -22,15 +27,44 @@ class MissingImagesError(InputError):
 
 @dataclass(frozen=True)
 class Selection:
+    """The items of one dataset that a run asks, and what their images held when it began."""
+
     dataset: Dataset
     items: list[Item]
     digests: Mapping[Path | bytes, str]  # Of each image's content.
 
     @property
     def images(self) -> set[str]:
+        """The digests of the images in use."""
         return {self.digests[source] for item in self.items for source in item.sources}
 
+    def read_images(self, item: Item) -> "list[Image]":
+        """The item's images, under the dataset's window and frame."""
+        from medvcd_sdk.images import check_images, is_blank, read_image
+
+        frame, window = self.dataset.frame, self.dataset.window or None
+        with self.unchanged(item):
+            check_images(item.sources)
+            images = [read_image(each, frame=frame, window=window) for each in item.sources]
+        if any(map(is_blank, images)):
+            raise InputError("The image is blank. Check the file, and any window.")
+        return images
+
+    @contextmanager
+    def unchanged(self, item: Item) -> Iterator[None]:
+        """Around a read of the item's images: a StorageError if they are not those of the start."""
+        try:
+            yield
+        finally:  # After a failure too, which is no fault of the item if its file was replaced.
+            try:
+                same = all(_content(each) == self.digests[each] for each in item.sources)
+            except OSError as error:
+                raise StorageError(f"The image cannot be read: {error.strerror}.") from None
+            if not same:
+                raise StorageError("The image has changed since the run began. Restore it.")
+
     def images_digest(self) -> str:
+        """One digest of every item's images, in order."""
         return _digest([[self.digests[source] for source in item.sources] for item in self.items])
 
     def items_digest(self) -> str:
@@ -43,21 +77,23 @@ class _Digests(dict[Path | bytes, str]):
     """Reads each image once, and only if it is needed."""
 
     def __missing__(self, source: Path | bytes) -> str:
-        if isinstance(source, bytes):
-            digest = sha256(source)
-        else:
-            try:
-                with source.open("rb") as file:
-                    digest = file_digest(file, sha256)
-            except OSError as error:
-                raise MissingImagesError(
-                    f"An image cannot be opened: {error.strerror}.", [source]
-                ) from None
-        self[source] = digest.hexdigest()[:16]
-        return self[source]
+        try:
+            return self.setdefault(source, _content(source))
+        except OSError as error:
+            raise MissingImagesError(
+                f"An image cannot be opened: {error.strerror}.", [Path(str(source))]
+            ) from None
+
+
+def _content(source: Path | bytes) -> str:
+    if isinstance(source, bytes):
+        return sha256(source).hexdigest()[:16]
+    with source.open("rb") as file:
+        return file_digest(file, sha256).hexdigest()[:16]
 
 
 def select(dataset: Dataset) -> Selection:
+    """Read a dataset, choose its items and check that their images are there."""
     items = read_items(
         dataset.data,
         dataset.images,

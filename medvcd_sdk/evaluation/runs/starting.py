@@ -9,6 +9,7 @@ from medvcd_sdk.evaluation.runs.config import Experiment
 from medvcd_sdk.evaluation.runs.folder import Run
 from medvcd_sdk.evaluation.runs.selection import MissingImagesError, select
 from medvcd_sdk.evaluation.runs.writing import writing_to
+from medvcd_sdk.files import replace_file
 
 if TYPE_CHECKING:
     from medvcd_sdk.evaluation.runs.plan import Plan
@@ -27,6 +28,7 @@ def run_experiment(
 
     `on_progress` gets the number of answers made so far and the number that this worker will make.
     `on_retrieval` gets the same for the images that retrieval reads before the first answer.
+    If storage or memory fails for some items, the rest are answered before an `UnfinishedError`.
     """
     folder = Path(out).expanduser()
     plan = plan_run(experiment, folder)
@@ -36,13 +38,14 @@ def run_experiment(
 
 
 def plan_run(experiment: Experiment, folder: Path) -> "Plan":
+    """Read the data and check the settings. A list of any missing images goes to `folder`."""
     experiment.check_variables()
     try:
         selections = [select(dataset) for dataset in experiment.datasets]
     except MissingImagesError as error:
         with writing_to(folder):
             listing = "".join(f"{path}\n" for path in error.paths)
-            (folder / MISSING_IMAGES).write_bytes(listing.encode(errors="replace"))
+            replace_file(folder / MISSING_IMAGES, listing.encode(errors="replace"))
         raise InputError(f"{error} {folder / MISSING_IMAGES} lists the files.") from None
     from medvcd_sdk.evaluation.runs.plan import Plan
 

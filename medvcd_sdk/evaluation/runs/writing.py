@@ -7,7 +7,7 @@ never wait for each other, beyond a brief lock on the folder.
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -17,10 +17,15 @@ from filelock import FileLock, Timeout
 from medvcd_sdk.errors import InputError, MedVCDError, OptionError
 from medvcd_sdk.evaluation.items import Record
 from medvcd_sdk.evaluation.runs.folder import ANSWERS, MANIFEST, changes, read_manifest
+from medvcd_sdk.files import make_private_folder, private_opener, replace_file
+
+_LOCKS = ".locks"
 
 
 @dataclass(frozen=True)
 class Worker:
+    """One of the processes that share a run."""
+
     rank: int = 0
     count: int = 1
     device: int = 0
@@ -36,10 +41,13 @@ class Worker:
 
 
 class AnswerWriter:
-    def __init__(self, folder: Path, file: BinaryIO) -> None:
-        self._folder, self._file = folder, file
+    """A worker's hold on a run folder."""
+
+    def __init__(self, folder: Path, file: BinaryIO, manifest: Mapping[str, Any]) -> None:
+        self._folder, self._file, self._manifest = folder, file, manifest
 
     def append(self, records: Iterable[Record]) -> None:
+        """Add these to the worker's file, and return once they are on disk."""
         data = memoryview("".join(record.to_line() for record in records).encode())
         with writing_to(self._folder):
             while data:
@@ -56,11 +64,21 @@ class AnswerWriter:
                 manifest["loaded"][name] = facts
                 write_json(self._folder / MANIFEST, manifest)
 
+    def add_methods(self) -> None:
+        """Enter the methods that the folder lacks. From then on it is unfinished without them."""
+        with writing_to(self._folder), _lock(self._folder, "folder"):
+            saved = read_manifest(self._folder)
+            if (joined := _joined(self._folder, saved, self._manifest)) != saved:
+                write_json(self._folder / MANIFEST, joined)
+
 
 @contextmanager
 def open_run(folder: Path, manifest: Mapping[str, Any], worker: Worker) -> Iterator[AnswerWriter]:
     """Start the run that `manifest` describes, or join it where it stopped."""
     name = f"answers-{worker.rank}-of-{worker.count}.jsonl"
+    manifest = json.loads(json.dumps(manifest, default=str))  # As it will be read back.
+    with writing_to(folder):
+        make_private_folder(folder / _LOCKS)
     own = _lock(folder, name)
     try:
         with writing_to(folder), _lock(folder, "folder"):
@@ -75,17 +93,18 @@ def open_run(folder: Path, manifest: Mapping[str, Any], worker: Worker) -> Itera
             else:  # New, or a start that failed before its first answer and so binds nothing.
                 write_json(folder / MANIFEST, manifest)
             own.acquire()
-            file = (folder / name).open("ab", buffering=0)
+            file = open(folder / name, "ab", buffering=0, opener=private_opener)  # noqa: SIM115
         with file:
-            yield AnswerWriter(folder, file)
+            yield AnswerWriter(folder, file, manifest)
     finally:
         own.release()
 
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Make `folder` if need be, and turn a failure to write there into advice."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         yield
     except OSError as error:
         raise MedVCDError(
@@ -96,27 +115,41 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def write_json(path: Path, value: object) -> None:
     """The file is whole or absent, never half written."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(value, indent=2, default=str) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    replace_file(path, f"{json.dumps(value, indent=2, default=str)}\n".encode())
 
 
 def _lock(folder: Path, name: str) -> FileLock:
-    return FileLock(folder / ".locks" / name)
+    # Whoever of the group may enter the folder of locks must be able to take them.
+    return FileLock(folder / _LOCKS / name, mode=0o660)
 
 
 def _resume(folder: Path, manifest: Mapping[str, Any]) -> None:
     saved = read_manifest(folder)
-    _refuse_changes(folder, saved["settings"], manifest["settings"])
-    if unseen := [each for each in manifest["versions"] if each not in saved["versions"]]:
-        write_json(folder / MANIFEST, saved | {"versions": saved["versions"] + unseen})
+    _joined(folder, saved, manifest)  # Only to refuse: a new method has yet to pass its trial.
+    unseen = [each for each in manifest["versions"] if each not in saved["versions"]]
+    sources = saved["sources"] | {key: now for key, now in manifest["sources"].items() if now}
+    if (renewed := saved | {"sources": sources, "versions": saved["versions"] + unseen}) != saved:
+        write_json(folder / MANIFEST, renewed)
+    for path in (folder / MANIFEST, *folder.glob(ANSWERS)):
+        with suppress(PermissionError):  # Only its owner can close a file to other users.
+            path.chmod(path.stat().st_mode & 0o770)
+
+
+def _joined(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved manifest with the methods of `now` added. Any other difference is refused."""
+    old, new = saved["settings"], now["settings"]
+    if not isinstance(kept := old.get("methods"), dict):
+        raise InputError(f"{folder / MANIFEST} is damaged: it lists no methods.")
+    methods, retrieval = new["methods"] | kept, old.get("retrieval") or new["retrieval"]
+    settings = old | {"methods": methods, "retrieval": retrieval}
+    asked = {"methods": kept | new["methods"], "retrieval": new["retrieval"] or retrieval}
+    _refuse_changes(folder, settings, new | asked)
+    expected = now["expected_answers"] // len(new["methods"]) * len(methods)
+    return {**saved, "settings": settings, "expected_answers": expected}
 
 
 def _refuse_changes(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if found := list(changes(saved, json.loads(json.dumps(now, default=str)))):
+    if found := list(changes(saved, now)):
         raise OptionError(
             f"Cannot resume {folder}: {'; '.join(found[:6])}. "
             "Restore the settings, or choose another --out."
@@ -126,10 +159,10 @@ def _refuse_changes(folder: Path, saved: Mapping[str, Any], now: Mapping[str, An
 def _mend(path: Path, own_name: str) -> bool:
     """Drop a last line that a dead worker left unfinished. False if the worker is alive."""
     try:
-        with _lock(path.parent, path.name).acquire(blocking=False), path.open("r+b") as file:
+        with _lock(path.parent, path.name).acquire(blocking=False), path.open("rb") as file:
             whole = sum(len(line) for line in file if line.endswith(b"\n"))
             if whole < file.tell():
-                file.truncate(whole)
+                os.truncate(path, whole)
     except Timeout:
         # Only the other ranks of the same launch have shards that cannot overlap with ours.
         if path.name == own_name or path.name.split("-of-")[-1] != own_name.split("-of-")[-1]:
