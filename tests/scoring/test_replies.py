@@ -2,7 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from medvcd_sdk.evaluation.metrics.replies import parse_options, parse_yes_no
+from medvcd_sdk.evaluation.metrics.replies import (
+    content_words,
+    final_answer,
+    parse_options,
+    parse_yes_no,
+)
 
 YES = [
     "yes",
@@ -19,6 +24,21 @@ YES = [
     "Looking at the film, the answer is yes.",
     "Present",
     "是",
+    "是的，图中有肝脏。",
+    "答案：包含",
+    "1",
+    "Yes, no effusion is seen",
+    "Human: Yes, fluid layers on the left.",
+    "USER: Is it there? No guessing. ASSISTANT: Yes",
+    "Yes\nUser: And the heart?\nAssistant: No",
+    "<thinking>No sign at first.</thinking><answer>Yes</answer>",
+    "<unused94>thought\nNo?<unused95>yes",
+    "Yes <think>or no</think>",
+    '{"reason": "no gas", "answer": "yes"}',
+    "No, at first sight.\n**Final answer:** Yes",
+    "The angle is blunt. So yes, it is.",
+    "Yes. If it were sharp, the answer would be no.",
+    r"\boxed{\text{yes}}",
 ]
 NO = [
     "NO",
@@ -29,6 +49,13 @@ NO = [
     "Not seen",
     "None",
     "Absent",
+    "否",
+    "不是",
+    "没有。",
+    "不可以",
+    "No it is not",
+    "No, this is not axial. Please choose from: [yes, no]",
+    "The answer is yes. Wait, that is the liver. The answer is no.",
     "2. Is the heart enlarged? - No",
 ]
 UNPARSED = [
@@ -52,6 +79,14 @@ UNPARSED = [
     "Is there a mass? Yes/No",
     "Is there a mass? [yes, no]",
     "<think>Yes, it could",
+    "<unused94>thought\nYes",
+    "Yes. Actually, no.",
+    "Answer: yes or no",
+    "Please answer yes or no.",
+    "Yes.\nThe answer is unclear.",
+    "不确定",
+    "有可能",
+    "是否有肝脏？",
 ]
 
 
@@ -69,10 +104,168 @@ def test_yes_no(verdict, texts):
         ("Is the heart enlarged?", "Is the heart enlarged", None),
         ("Is there an effusion?", "The effusion has resolved.", None),
         ("Is the lung normal?", "No abnormality is seen.", None),
+        ("Is the heart normal?", "The heart is enlarged.", "no"),
+        ("Is the heart enlarged?", "An enlarged heart is a sign of failure.", None),
+        ("Is the heart enlarged?", "The heart is normal and the liver is enlarged.", "no"),
+        ("Is the heart enlarged?", "The heart is small, liver enlarged.", None),
+        ("Are the angles sharp?", "There is no blunting of the angles.", None),
+        ("Is the liver larger than the spleen?", "The spleen is larger than the liver.", None),
+        ("Is there a left effusion?", "There is no effusion.", "no"),
+        ("Is there a left effusion?", "There is no right effusion.", None),
+        ("Is there a left effusion?", "There is a right effusion and left atelectasis.", None),
+        ("Are the lungs free of nodules?", "There are no nodules.", None),
+        ("Has the effusion resolved?", "There is no effusion.", None),
+        ("Is there free air?", "There is free air.", "yes"),
+        ("这个肺健康吗?", "不健康", "no"),
+        ("这个肺健康吗?", "健康", "yes"),
+        ("图中是否包含肝脏?", "图中不包含肝脏。", "no"),
+        ("图中是否包含肝脏?", "图中不包含脾脏。", None),
+        ("这是CT吗?", "这不是CT。", "no"),
     ],
 )
 def test_a_statement_counts_only_if_it_restates_the_question(question, reply, verdict):
     assert parse_yes_no(reply, question) == verdict
+
+
+def test_a_negation_counts_only_for_what_was_asked():
+    expected = {
+        "There is no pneumothorax. There is a left pleural effusion.": "yes",
+        "No pneumothorax, but a large pleural effusion is present.": "yes",
+        "No pneumothorax is seen. The left angle is blunt.\nFinal answer: yes": "yes",
+        "There is a large pleural effusion on the left.": "yes",
+        "There is a pleural effusion without pneumothorax.": "yes",
+        "A pleural effusion is noted.": "yes",
+        "Pneumothorax: no\nPleural effusion: yes": "yes",
+        "Is there a pneumothorax? No. Is there an effusion? Yes.": "yes",
+        "There is no large pleural effusion on the left.": "no",
+        "No consolidation, pleural effusion, or pneumothorax.": "no",
+        "The lungs are clear, without evidence of pleural effusions.": "no",
+        "A pleural effusion is not seen.": "no",
+        "Pleural effusion: none": "no",
+        "A pleural effusion is fluid around the lung. The film does not show an effusion.": "no",
+        "There is no pneumothorax.": None,
+        "There is no change in the pleural effusion.": None,
+        "There is no air within the pleural effusion.": None,
+        "The pleural effusion is not large.": None,
+        "No large pleural effusion, but a small one is seen.": None,
+        "No right pleural effusion. Small left pleural effusion.": None,
+        "No pneumothorax, small pleural effusion.": None,
+        "The pleural effusion has cleared.": None,
+        "1. Is there a pleural effusion?": None,
+        "A pleural effusion cannot be excluded.": None,
+        "Pleural effusion is ruled out.": None,
+        "If there is a pleural effusion, the angle is blunt.": None,
+        "I cannot tell whether there is a pleural effusion.": None,
+        "Pleural effusion versus thickening.": None,
+    }
+    question = "Is there a pleural effusion?"
+    assert {reply: parse_yes_no(reply, question) for reply in expected} == expected
+
+
+def test_a_chosen_option_among_others_that_are_mentioned():
+    chosen = [
+        "Unlike CT, the bone is dark.\nAnswer: C",
+        "Option (A) does not fit the soft-tissue contrast.\nAnswer: C",
+        "A. X-ray: no.\nB. CT: no.\nC. MRI: fits.\nSo the answer is C.",
+        "<unused94>thought\nBright bone suggests CT. Here it is dark.<unused95>C",
+        "<thinking>Option B: bright bone. Here it is dark.</thinking><answer>C</answer>",
+        r"Bright bone would mean CT. \boxed{C}",
+        "Bone is dark, so the answer is <|begin_of_box|>C<|end_of_box|>",
+        "I think it is C, because bone is dark.",
+        "I would go with C.",
+        "It must be C since CT shows bright bone.",
+        "C is correct.",
+        "Option A is wrong. Option C fits.",
+        "The answer is not B. It is an MRI.",
+        "The answer is:\n\n**(c)**",
+        "This is an MRI rather than a CT.",
+        "This is not a CT, it is an MRI without contrast.",
+        "CT shows bright bone. This is dark, so it is an MRI.",
+        "C. MRI\nExplanation:\nA. X-ray has no slices.",
+        "Answer: C\nIf the bone were bright, the answer would be B.",
+        "答案是C。",
+    ]
+    options = ("X-ray", "CT", "MRI", "Ultrasound")
+    assert {reply: parse_options(reply, options) for reply in chosen} == dict.fromkeys(chosen, "C")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "A scan of the head.",
+        "The patient has hepatitis B.",
+        "The answer is B or C.",
+        "The answer is either B or C.",
+        "The answer is (B) MRI.",
+        "It could be a CT.",
+        "It is a CT, but it could be an MRI.",
+        "Bright bone would mean CT.",
+        "I cannot tell. CT is common.",
+        "A. X-ray\nB. CT\nC. MRI",
+        "CT shows bright bone. The answer is none of these.",
+    ],
+)
+def test_no_single_option_is_guessed(reply):
+    assert len(parse_options(reply, ("X-ray", "CT", "MRI"))) != 1
+
+
+def test_yes_and_no_as_lettered_options():
+    expected = {
+        "B": "B",
+        "Yes, there is no doubt.": "B",
+        "No, it is small.": "A",
+        "The answer is (B), yes.": "B",
+        "The heart is enlarged, with no effusion.": "B",
+        "There is no effusion.": "",
+        "A. Yes": "",
+    }
+    found = {
+        each: parse_options(each, ("No", "Yes"), "Is the heart enlarged?") for each in expected
+    }
+    assert found == expected
+
+
+def test_a_number_in_the_workings_is_no_answer():
+    options = ("2 cm", "3 cm", "5 cm")
+    assert parse_options("The mass is about 3cm, as the scale shows.", options) == "B"
+    assert parse_options("The scale is 2 cm. So the mass is 7 cm.", options) == ""
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("HER2-", "HER2+"), (">5 mm", "<5 mm"), ("50 HU", "-50 HU"), ("T2", "T2*"), ("2+", "2")],
+)
+def test_signs_are_part_of_an_answer(one, other):
+    assert content_words(one) != content_words(other)
+    assert parse_options(f"It is {other}.", (one, other)) == "B"
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("X-ray", "the x ray."), ("5-10 mm", "5–10mm"), ("−50", "-50"), ("- CT", "**CT**")],
+)
+def test_dashes_and_markup_are_not_signs(one, other):
+    assert content_words(one) == content_words(other)
+
+
+def test_an_open_answer_loses_only_its_wrapping():
+    assert final_answer("Assistant: <think>CT?</think> Axial, <5 mm</s>") == "Axial, <5 mm"
+
+
+@given(st.text(st.characters(exclude_characters="<"), max_size=80), st.sampled_from("ABC"))
+def test_no_thought_changes_the_answer(thought, letter):
+    assert parse_options(f"<think>{thought}</think>{letter}", ("CT", "MRI", "PET")) == letter
+
+
+_PIECES = (
+    "yes|no|not|Answer:|(A)|B.|CT|is|or|,|.|?|\n|if|<think>|</think>|\\boxed{|}|没有|-|5|of|the"
+)
+
+
+@given(st.lists(st.sampled_from(_PIECES.split("|"))).map(" ".join))
+def test_any_mix_of_cues_parses_to_a_legal_answer(reply):
+    assert parse_yes_no(reply, "Is the CT normal?") in ("yes", "no", None)
+    assert set(parse_options(reply, ("CT", "5", "no"), reply)) <= set("ABC")
 
 
 def test_options():
@@ -100,7 +293,14 @@ def test_options():
 
 
 @pytest.mark.parametrize(
-    "options", [("T2", "T2*"), ("<5 cm", ">5 cm"), ("GI", "IV", "Both A and B"), ("No", "Yes")]
+    "options",
+    [
+        ("T2", "T2*"),
+        ("<5 cm", ">5 cm"),
+        ("GI", "IV", "Both A and B"),
+        ("No", "Yes"),
+        ("E. coli", "C. difficile"),
+    ],
 )
 def test_options_that_look_alike(options):
     for letter, text in zip("ABC", options, strict=False):
