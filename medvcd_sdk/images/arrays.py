@@ -3,7 +3,8 @@
 import numpy as np
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.images.display import Array, Frame
+from medvcd_sdk.images.display import Frame
+from medvcd_sdk.images.levels import Array
 from medvcd_sdk.images.limits import checked_size, choose_frame
 
 
@@ -39,8 +40,7 @@ def array_frame(array: Array, frame: int | None) -> Frame:
         if pixels.shape[2] in (2, 4):
             opacity = _opacity(pixels[..., -1])
         pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    is_signed = pixels.dtype.kind != "u"  # Air is -1000 Hounsfield units.
-    return Frame(pixels, index if count > 1 else None, opacity, may_be_hounsfield=is_signed)
+    return Frame(pixels, index if count > 1 else None, opacity)
 
 
 def _is_stack(array: Array) -> bool:
@@ -51,4 +51,4 @@ def _opacity(alpha: Array) -> Array:
     """Opaque is 255 in 8 bits; other types take the first of 1, 255 and 65535 that fits."""
     peak = max(float(alpha.max()), 255 if alpha.dtype == np.uint8 else 0)
     opaque = next((scale for scale in (1, 255, 65535) if peak <= scale), peak)
-    return np.asarray(alpha.clip(0) / opaque, np.float32)
+    return np.asarray(np.divide(alpha.clip(0), opaque, dtype=np.float32))

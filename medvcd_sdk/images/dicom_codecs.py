@@ -4,7 +4,6 @@ pydicom's own plugins read 12-bit JPEG only through a GPL package, and which of 
 on what else is installed. This one is added to private decoders, so pydicom stays as it was.
 """
 
-import re
 from typing import Any
 
 import imagecodecs
@@ -12,6 +11,7 @@ from pydicom import uid
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner, get_decoder
 
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.images.jpeg_colours import holds_ycbcr
 
 _SYNTAXES = {
     *uid.JPEGTransferSyntaxes,
@@ -19,10 +19,11 @@ _SYNTAXES = {
     *uid.JPEG2000TransferSyntaxes,
 }
 _END_OF_IMAGE = b"\xff\xd9"
-_ADOBE_YCBCR = re.compile(rb"\xff\xee\x00\x0eAdobe.{6}\x01", re.DOTALL)
+_LOSSY_JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 
 
 def decoder_for(syntax: uid.UID) -> Decoder:
+    """The decoder for a transfer syntax, or an error that names the compression."""
     if is_available(syntax):
         decoder = Decoder(syntax)
         decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
@@ -38,10 +39,12 @@ def decoder_for(syntax: uid.UID) -> Decoder:
 
 
 def is_available(syntax: str) -> bool:
+    """Whether this plugin decodes `syntax`. pydicom calls it by this name."""
     return syntax in _SYNTAXES
 
 
 def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
+    """One compressed frame to its samples, interleaved and in their own colour space."""
     if _END_OF_IMAGE not in src:
         raise EOFError  # libjpeg would paint the missing part grey.
     # With a buffer of the header's size, a frame that claims to be larger fails before decoding.
@@ -54,9 +57,9 @@ def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
         # Ask for no conversion: the DICOM header knows the colour space, and libjpeg guesses.
         space = "RGB" if runner.samples_per_pixel == 3 else None
         pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space, out=out)
-        # pydicom lets a JFIF marker overrule the header, and leaves Adobe's to its plugins.
-        if space and _ADOBE_YCBCR.search(src):
-            runner.set_option("photometric_interpretation", "YBR_FULL")
+        is_lossy = runner.transfer_syntax in _LOSSY_JPEG
+        if space and (ycbcr := holds_ycbcr(src, pixels, is_lossy=is_lossy)) is not None:
+            runner.set_option("photometric_interpretation", "YBR_FULL" if ycbcr else "RGB")
     if pixels.shape[:2] != (runner.rows, runner.columns):
         raise ValueError("The header and the compressed frame differ in size.")
     runner.set_option("planar_configuration", 0)

@@ -4,9 +4,11 @@ import io
 import zlib
 from typing import BinaryIO, NamedTuple, cast
 
+import imagecodecs
+import numpy as np
 from pydicom import Dataset, uid
 from pydicom.datadict import keyword_for_tag
-from pydicom.encaps import parse_basic_offsets
+from pydicom.encaps import get_frame, parse_basic_offsets
 from pydicom.filereader import read_dataset, read_partial, read_preamble
 from pydicom.fileutil import read_undefined_length_value
 from pydicom.pixels.utils import as_pixel_options, get_expected_length
@@ -14,15 +16,19 @@ from pydicom.tag import BaseTag, SequenceDelimiterTag
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.dicom_codecs import decoder_for
-from medvcd_sdk.images.display import Array
+from medvcd_sdk.images.dicom_tags import bit_plane
+from medvcd_sdk.images.levels import Array
 from medvcd_sdk.images.limits import DAMAGED, NO_PIXEL_DATA, check_buffered, choose_frame
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_LITTLE_ENDIAN = set(uid.UncompressedTransferSyntaxes) - {uid.ExplicitVRBigEndian}
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _FRAGMENT_TAG = b"\xfe\xff\x00\xe0"
 
 
 class PixelData(NamedTuple):
+    """A DICOM header, and where its undecoded pixels lie."""
+
     header: Dataset
     stream: BinaryIO  # at the first byte of the pixels
     keyword: str
@@ -31,6 +37,7 @@ class PixelData(NamedTuple):
 
 
 def pixels_in_file(stream: BinaryIO) -> PixelData:
+    """Read a file's header, and check that its pixels are all there."""
     found: list[tuple[str, str | None, int]] = []
 
     def at_pixels(tag: BaseTag, vr: str | None, length: int) -> bool:
@@ -57,13 +64,14 @@ def pixels_in_file(stream: BinaryIO) -> PixelData:
 
 
 def pixels_in_dataset(dataset: Dataset) -> PixelData:
+    """The same for a `Dataset` in memory."""
     for keyword in _PIXEL_KEYWORDS:
         if data := dataset.get(keyword):
             return PixelData(dataset, io.BytesIO(data), keyword, dataset[keyword].VR, len(data))
     raise _no_pixels(dataset)
 
 
-def decode(pixels: PixelData, frame: int | None) -> tuple[Array, int | None]:
+def decode(pixels: PixelData, frame: int | None, **decoding: bool) -> tuple[Array, int | None]:
     """The frame's stored values, with YBR turned to RGB, and its index if there are several."""
     header = pixels.header
     decoder = decoder_for(_syntax(header))
@@ -75,8 +83,36 @@ def decode(pixels: PixelData, frame: int | None) -> tuple[Array, int | None]:
         ) from None
     count = options["number_of_frames"] = _frame_count(pixels, options["number_of_frames"])
     index = choose_frame(frame, count)
-    values, _ = decoder.as_array(pixels.stream, index=index, **options)
+    start = pixels.stream.tell()
+    if header.BitsAllocated == 1 and _syntax(header) == uid.RLELossless:
+        values = _one_bit_rle(header, get_frame(pixels.stream, index, number_of_frames=count))
+    elif header.BitsAllocated == 1 and _syntax(header) in _LITTLE_ENDIAN:
+        values = _one_bit(pixels, index)
+    else:
+        values, _ = decoder.as_array(pixels.stream, index=index, **(options | decoding))
+    pixels.stream.seek(start)
     return values, index if count > 1 else None
+
+
+def _one_bit(pixels: PixelData, index: int) -> Array:
+    """pydicom reads a byte too few where a frame starts inside one."""
+    rows, columns = pixels.header.Rows, pixels.header.Columns
+    skipped, first = divmod(index * rows * columns, 8)
+    pixels.stream.seek(skipped, io.SEEK_CUR)
+    packed = pixels.stream.read((first + rows * columns + 7) // 8)
+    return bit_plane(np.frombuffer(packed, np.uint8), first, (rows, columns))
+
+
+def _one_bit_rle(header: Dataset, frame: bytes) -> Array:
+    """Writers compress either the packed bits or a byte a pixel; the length tells which."""
+    shape, size = (header.Rows, header.Columns), header.Rows * header.Columns
+    segment = frame[int.from_bytes(frame[4:8], "little") :]
+    data = np.frombuffer(imagecodecs.packbits_decode(segment, out=size + 1), np.uint8)
+    if len(data) >= size:
+        return np.asarray(data[:size].reshape(shape) > 0, np.uint8)
+    if len(data) > (size + 7) // 8 + 1:
+        raise InputError(DAMAGED)
+    return bit_plane(data, 0, shape)
 
 
 def _check_inflated_size(stream: BinaryIO) -> None:

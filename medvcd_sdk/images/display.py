@@ -1,27 +1,28 @@
 """Decoded values to display levels: the one pipeline behind every format."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from medvcd_sdk.images.levels import Array, Curve, Lut, picture_range, range_curve, window_curve
 from medvcd_sdk.images.limits import checked_size
 from medvcd_sdk.images.windows import Pair, WindowError, Windows
 
-Array: TypeAlias = NDArray[Any]
+_STRIP_PIXELS = 2**18  # Floating-point copies are made of this much at a time.
+_TOO_FEW_LEVELS = 32
+_AIR = (-1100, -500)  # Hounsfield units, with lung.
+_LEAST_AIR = 0.01
 
 
-class Lut(NamedTuple):
-    """A DICOM lookup table, whose end entries also serve the values beyond them."""
+class Paint(NamedTuple):
+    """What a viewer lays over some pixels: a shutter, an overlay or a supplemental palette."""
 
-    first: int
-    entries: Array
-
-    def __call__(self, values: Array) -> Array:
-        positions = np.rint(values.astype(np.float64) - self.first)
-        return self.entries.take(positions.astype(np.intp), mode="clip")
+    where: Array  # (height, width), bool
+    colour: int | Array  # a grey level, or (height, width, 3)
+    hides: bool = True  # whether the values beneath it stay out of the picture's range
 
 
 @dataclass(frozen=True)
@@ -33,101 +34,113 @@ class Frame:
     opacity: Array | None = None  # (height, width), 0 to 1; padding is 0
     window: Pair | None = None
     window_function: str = "LINEAR"
-    voi_lut: Lut | None = None  # to levels from 0 to 1
+    voi_lut: Lut | None = None  # to 8-bit levels
+    darkness_is_meant: bool = False  # as for low uptake, under the window of a whole PET series
     inverted: bool = False
-    may_be_hounsfield: bool = False
+    hounsfield: bool | None = None  # None where only the values can tell
     pixel_aspect: float = 1.0  # height over width
+    paints: tuple[Paint, ...] = ()  # the last is on top
+    overlays_drawn: bool | None = None  # None where the frame has none
 
 
 def render(frame: Frame, windows: Windows | None) -> Image.Image:
+    """The frame in 8-bit RGB, under `windows` or else as its file asks."""
     values, opacity = frame.values, frame.opacity
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         values = np.where(finite, values, 0)
         known = np.asarray(np.atleast_3d(finite).all(axis=2))
         opacity = known if opacity is None else opacity * known
-    span = _span(values if opacity is None else values[opacity > 0])
+    seen = None if opacity is None else opacity > 0
+    for paint in frame.paints:
+        if paint.hides:
+            seen = ~paint.where if seen is None else seen & ~paint.where
 
     applied: object
     if windows:
-        levels, applied = _chosen_levels(frame, values, span, windows), windows.record
+        values = _grey(values)
+        curves = _chosen_curves(frame, values if seen is None else values[seen], windows)
+        applied = windows.record
     else:
-        levels, applied = _default_levels(frame, values, span)
-    if frame.inverted:
-        levels = 255 - levels
-    if opacity is not None:
-        levels = levels * (opacity if levels.ndim == 2 else opacity[..., None])
-        levels = levels.round().astype(np.uint8)
+        curve, applied = _default_curve(frame, values if seen is None else values[seen])
+        curves = [curve]
 
-    image = _with_square_pixels(Image.fromarray(levels), frame.pixel_aspect)
-    image = image if image.mode == "RGB" else image.convert("RGB")
+    height, width = values.shape[:2]
+    image = Image.new("RGB", (width, height))
+    step = max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, step):
+        rows = slice(top, top + step)
+        channels = [curve(values[rows]) for curve in curves]
+        levels = channels[0] if len(channels) == 1 else np.dstack(channels)
+        image.paste(_finished(levels, frame, opacity, rows), (0, top))
+    size = checked_size(width, height, frame.pixel_aspect)
+    image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
     image.info = {"window": applied, "frame": frame.index}
+    if frame.overlays_drawn is not None:
+        image.info["overlays"] = frame.overlays_drawn
     return image
 
 
-def _span(values: Array) -> Pair:
-    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+def _finished(levels: Array, frame: Frame, opacity: Array | None, rows: slice) -> Image.Image:
+    if frame.inverted:
+        levels = 255 - levels
+    if opacity is not None:
+        levels = levels * (opacity[rows] if levels.ndim == 2 else opacity[rows, :, None])
+        levels = levels.round().astype(np.uint8)
+    strip = Image.fromarray(levels).convert("RGB")
+    for where, colour, _ in frame.paints:
+        ink = (colour,) * 3 if isinstance(colour, int) else Image.fromarray(colour[rows])
+        strip.paste(ink, mask=Image.fromarray(where[rows]))
+    return strip
 
 
-def _chosen_levels(frame: Frame, values: Array, span: Pair, windows: Windows) -> Array:
-    if values.ndim == 3:
-        if (values != values[..., :1]).any():
-            raise WindowError("A window applies to grey images, and this one is in colour.")
-        values = values[..., 0]
-    if windows.named and not frame.may_be_hounsfield:
+def _grey(values: Array) -> Array:
+    if values.ndim == 3 and (values != values[..., :1]).any():
         raise WindowError(
-            "Named windows need a CT in Hounsfield units, which this image is not. "
-            "Leave the window out, or give a centre and a width."
+            "A window applies to grey images, and this one is in colour. Leave the window out."
         )
-    if all(_hides(pair, span) for pair in windows.pairs):
+    return values[..., 0] if values.ndim == 3 else values
+
+
+def _chosen_curves(frame: Frame, seen: Array, windows: Windows) -> list[Curve]:
+    if windows.named and not (_holds_air(seen) if frame.hounsfield is None else frame.hounsfield):
+        raise WindowError(
+            "Named windows need a CT in Hounsfield units, and neither a header nor air near -1000 "
+            "shows this image to be one. Pass the CT's file or Dataset rather than its "
+            "pixel_array, leave the window out, or give a centre and a width."
+        )
+    curves = [window_curve(pair) for pair in windows.pairs]
+    ends = np.array([seen.min(), seen.max()] if seen.size else [0, 0], np.float64)
+    levels = [curve(ends) for curve in curves]
+    if ends[0] < ends[1] and all(brightest == 0 or darkest == 255 for darkest, brightest in levels):
         raise WindowError(
             "The window lies outside the image's values, so the image would be blank. "
             "Leave the window out, or give another centre and width."
         )
-    channels = [_windowed(values, pair) for pair in windows.pairs]
-    return channels[0] if len(channels) == 1 else np.dstack(channels)
+    return curves
 
 
-def _default_levels(frame: Frame, values: Array, span: Pair) -> tuple[Array, object]:
-    if frame.voi_lut:
-        table = Lut(frame.voi_lut.first, _quantised(frame.voi_lut.entries.copy()))
-        return table(values), "voi-lut"
-    if frame.window and not _hides(frame.window, span, frame.window_function):
-        return _windowed(values, frame.window, frame.window_function), frame.window
-    if values.dtype == np.uint8:
-        return values, None
-    low, high = span
+def _holds_air(values: Array) -> bool:
+    """A CT's stored values mostly put air at 0, and their padding at -2000."""
+    air = np.count_nonzero((values > _AIR[0]) & (values < _AIR[1]))
+    return bool(air > _LEAST_AIR * values.size)
+
+
+def _default_curve(frame: Frame, seen: Array) -> tuple[Curve, object]:
+    if seen.dtype == np.uint8 and not (frame.voi_lut or frame.window):
+        return np.asarray, None
+    low, high = picture_range(seen)
+    too_few = 1 if frame.darkness_is_meant else _TOO_FEW_LEVELS
+    for curve, record in _files_curves(frame):
+        if low == high or np.ptp(curve(np.linspace(low, high, 256))) >= too_few:
+            return curve, record
+    if seen.dtype == np.uint8:
+        return np.asarray, None
     width = high - low + 1  # The linear window that runs from `low` to `high`.
-    return _quantised(_ramp(values, low, high - low or 1)), (low + width / 2, width)
+    return range_curve(low, high - low or 1), (low + width / 2, width)
 
 
-def _hides(window: Pair, span: Pair, function: str = "LINEAR") -> bool:
-    darkest, brightest = _windowed(np.array(span), window, function)
-    return span[0] < span[1] and (brightest == 0 or darkest == 255)
-
-
-def _windowed(values: Array, window: Pair, function: str = "LINEAR") -> Array:
-    """The three window functions of DICOM PS3.3 C.11.2."""
-    centre, width = window
-    if function == "SIGMOID":
-        return _quantised(0.5 + 0.5 * np.tanh(2 * _ramp(values, centre, width)))
-    # LINEAR gives up one unit of the width, which a window on fractions does not have.
-    exact = function == "LINEAR_EXACT" or width <= 1
-    return _quantised(_ramp(values, centre - width / 2, width if exact else width - 1))
-
-
-def _ramp(values: Array, start: float, length: float) -> Array:
-    fractions: Array = np.subtract(values, start, dtype=np.float64)
-    fractions /= length
-    return fractions
-
-
-def _quantised(fractions: Array) -> Array:
-    """Fractions of white to 8 bits. Overwrites its argument, to spare a copy of the frame."""
-    fractions.clip(0, 1, out=fractions)
-    fractions *= 255
-    return fractions.round(out=fractions).astype(np.uint8)
-
-
-def _with_square_pixels(image: Image.Image, aspect: float) -> Image.Image:
-    size = checked_size(*image.size, aspect)
-    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
+def _files_curves(frame: Frame) -> Iterator[tuple[Curve, object]]:
+    if frame.voi_lut:
+        yield frame.voi_lut, "voi-lut"
+    if frame.window:
+        yield window_curve(frame.window, frame.window_function), frame.window

@@ -13,7 +13,8 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin, Unidentif
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.arrays import array_frame
-from medvcd_sdk.images.display import Array, Frame
+from medvcd_sdk.images.display import Frame
+from medvcd_sdk.images.levels import Array
 from medvcd_sdk.images.limits import DAMAGED, TOO_LARGE, checked_size, choose_frame
 
 # Not all that Pillow opens: EPS, for one, would run Ghostscript on the file.
@@ -105,10 +106,7 @@ def _chosen_frame(image: Image.Image, frame: int | None, stream: BinaryIO | None
 
 def _pixels(image: Image.Image) -> Array:
     if image.mode == "F" or image.mode.startswith("I"):
-        # A 16-bit PGM file opens as signed, which would pass for Hounsfield units.
-        values = np.asarray(
-            image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None
-        )
+        values = np.asarray(image)
         if "transparency" in image.info:
             return np.dstack([values, values != image.info["transparency"]])
         return values

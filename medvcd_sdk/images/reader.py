@@ -16,7 +16,8 @@ from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.images.arrays import array_frame, array_size
 from medvcd_sdk.images.dicom import dicom_frame, dicom_size
 from medvcd_sdk.images.dicom_pixels import PixelData, pixels_in_dataset, pixels_in_file
-from medvcd_sdk.images.display import Array, Frame, render
+from medvcd_sdk.images.display import Frame, render
+from medvcd_sdk.images.levels import Array
 from medvcd_sdk.images.limits import (
     EMPTY,
     MAX_IMAGES,
@@ -27,7 +28,7 @@ from medvcd_sdk.images.limits import (
 from medvcd_sdk.images.privacy import privately
 from medvcd_sdk.images.raster import open_raster, pil_frame, raster_frame
 from medvcd_sdk.images.storage import open_image, watched
-from medvcd_sdk.images.windows import Windows, WindowSpec, resolve_window
+from medvcd_sdk.images.windows import WindowError, Windows, WindowSpec, resolve_window
 
 ImageSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | Array | Dataset
@@ -38,20 +39,29 @@ _DICOM_OPENINGS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
 
 
 def read_image(
-    source: ImageSource, *, frame: int | None = None, window: WindowSpec | None = None
+    source: ImageSource,
+    *,
+    frame: int | None = None,
+    window: WindowSpec | None = None,
+    overlays: bool | None = None,
 ) -> Image.Image:
     """Return `source` as a viewer shows it, in 8-bit RGB.
 
     `frame` counts from 0, and is required where there are several. `window` is a CT window's
-    name, a (centre, width) pair, or three of these as channels. The result's `info` holds the
-    "window" and "frame" that were applied, and nothing else. A result is returned as it is.
+    name, a (centre, width) pair, or three of these as channels. `overlays` says whether to draw a
+    DICOM file's overlays; by default they are drawn unless they could undo its de-identification.
+
+    The result's `info` holds the "window" and "frame" that were applied and, for a frame with
+    overlays, whether they are drawn. A result is returned as it is.
     """
     index = _checked_frame(frame)
     windows = None if window is None else resolve_window(window)
-    if isinstance(source, Image.Image) and _is_result(source, index, windows):
-        return source
+    if not isinstance(overlays, bool | None):
+        raise OptionError("`overlays` is True, False or None.")
+    if isinstance(source, Image.Image) and source.info.keys() - {"overlays"} == {"window", "frame"}:
+        return _read_again(source, index, windows, overlays)
     with _opened(source) as opened:
-        return privately(lambda: render(_decode(opened, index), windows))
+        return privately(lambda: render(_decode(opened, index, overlays), windows))
 
 
 def image_size(source: ImageSource, *, frame: int | None = None) -> tuple[int, int] | None:
@@ -101,13 +111,24 @@ def _checked_frame(frame: Any) -> int | None:
     return None if frame is None else int(frame)
 
 
-def _is_result(image: Image.Image, frame: int | None, windows: Windows | None) -> bool:
-    return (
-        image.mode == "RGB"
-        and image.info.keys() == {"window", "frame"}
-        and frame in (None, image.info["frame"] or 0)
-        and (windows is None or windows.record == image.info["window"])
-    )
+def _read_again(
+    result: Image.Image, frame: int | None, windows: Windows | None, overlays: bool | None
+) -> Image.Image:
+    """A result has lost its source's values and other frames, so its choices stand."""
+    info, fix = result.info, "Pass the original file or array."
+    if frame not in (None, info["frame"] or 0):
+        raise InputError(f"The image is a result of read_image, and holds one frame. {fix}")
+    if overlays not in (None, info.get("overlays", overlays)):
+        raise InputError(f"The image is a result of read_image; its overlays are settled. {fix}")
+    windows = None if windows and windows.record == info["window"] else windows
+    if windows and info["window"]:
+        raise WindowError(f"The image is a result of read_image, and is windowed already. {fix}")
+    checked_size(*result.size)
+    if result.mode == "RGB" and not windows:
+        return result
+    image = privately(lambda: render(pil_frame(result, None), windows))
+    image.info = info | {"window": image.info["window"] or info["window"]}
+    return image
 
 
 @contextmanager
@@ -122,14 +143,14 @@ def _opened(source: Any) -> Iterator[Any]:
         yield source
 
 
-def _decode(source: Any, frame: int | None) -> Frame:
+def _decode(source: Any, frame: int | None, overlays: bool | None) -> Frame:
     match content := _content(source):
         case Image.Image():
             return pil_frame(content, frame)
         case np.ndarray():
             return array_frame(content, frame)
         case PixelData():
-            return dicom_frame(content, frame)
+            return dicom_frame(content, frame, overlays)
         case _:
             return raster_frame(content, frame)
 

@@ -2,7 +2,9 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +40,7 @@ class Windows(NamedTuple):
 
     @property
     def record(self) -> Pair | tuple[Pair, ...]:
+        """As a result's `info` reports them."""
         return self.pairs[0] if len(self.pairs) == 1 else self.pairs
 
 
@@ -52,13 +55,14 @@ def parse_window(text: str) -> WindowSpec:
         try:
             centre, width = float(word), float(next(words, ""))
         except ValueError:
-            raise OptionError(f"{text!r} is not a window. {_FORMS}") from None
+            raise OptionError(f"{reprlib.repr(text)} is not a window. {_FORMS}") from None
         channels.append(_checked_pair(centre, width))
     _check_count(channels)
     return channels[0] if len(channels) == 1 else tuple(channels)
 
 
 def resolve_window(spec: Any) -> Windows:
+    """Check any form of `WindowSpec`, and look up its names."""
     if isinstance(spec, str):
         spec = parse_window(spec)
     if isinstance(spec, np.ndarray):
@@ -74,8 +78,9 @@ def _pair(channel: Any) -> Pair:
         case str():
             return CT_WINDOWS[channel]
         case (Real() as centre, Real() as width):
-            return _checked_pair(float(centre), float(width))
-    raise OptionError(f"{channel!r} is not a window. {_FORMS}")
+            with suppress(OverflowError):
+                return _checked_pair(float(centre), float(width))
+    raise OptionError(f"{reprlib.repr(channel)} is not a window. {_FORMS}")
 
 
 def _checked_pair(centre: float, width: float) -> Pair:

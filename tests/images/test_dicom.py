@@ -6,6 +6,7 @@ import numpy as np
 import pydicom
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image, ImageCms
 from pydicom import DataElement, Dataset, uid
 from pydicom.pixels import apply_modality_lut, apply_windowing
 
@@ -236,6 +237,61 @@ def test_a_jpeg_that_says_ycbcr_overrules_an_rgb_header(dicom, saved, ramp):
     for frame in (jfif, adobe):
         file = dicom(colours, "RGB", syntax=uid.JPEGBaseline8Bit, encode=lambda _, f=frame: f)
         assert_allclose(np.asarray(read_image(file), int), colours, atol=4)
+
+
+@pytest.mark.parametrize("header", ["RGB", "YBR_FULL"])
+@pytest.mark.parametrize("stored", ["RGB", "4:4:4", "4:2:0"])
+@pytest.mark.parametrize("name", ["examples_rgb_color", "SC_jpeg_no_color_transform", "MR_small"])
+def test_an_unmarked_jpeg_keeps_its_colours_whatever_the_header(
+    dicom, saved, samples, name, stored, header
+):
+    picture = read_image(samples / f"{name}.dcm")
+    colours = np.asarray(picture)
+    if stored == "RGB":  # Passed off as YCbCr, so that the encoder converts nothing.
+        picture = Image.merge("YCbCr", picture.split())
+    marked = saved(picture, "JPEG", quality=95, subsampling=stored.replace("RGB", "4:4:4"))
+    frame = marked[:2] + marked[20:]
+    assert b"JFIF" not in frame and b"Adobe" not in frame
+    file = dicom(colours, header, syntax=uid.JPEGBaseline8Bit, encode=lambda _: frame)
+    assert abs(np.asarray(read_image(file), int) - colours).mean() < 5
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("shape", [(8, 8), (5, 7), (33, 21)])
+def test_one_bit_rle(dicom, packed, shape):
+    mask = np.random.default_rng(0).integers(0, 2, shape, np.uint8)
+    data = np.packbits(mask, bitorder="little") if packed else mask
+    frame = np.array([1, 64] + [0] * 14, "<u4").tobytes() + imagecodecs.packbits_encode(
+        data.tobytes()
+    )
+    file = dicom(mask, bits=1, syntax=uid.RLELossless, encode=lambda _: frame, BitsAllocated=1)
+    assert_array_equal(grey(file), 255 * mask)
+
+
+def test_one_bit_frames_need_not_start_on_a_byte(dicom):
+    masks = np.random.default_rng(0).integers(0, 2, (8, 5, 7), np.uint8)
+    file = dicom(masks, bits=1, BitsAllocated=1, PixelData=pydicom.pixels.pack_bits(masks))
+    for index, mask in enumerate(masks):
+        assert_array_equal(grey(file, frame=index), 255 * mask)
+
+
+def test_a_supplemental_palette_colours_the_highest_values(dicom):
+    tags = {"PixelPresentation": "COLOR"}
+    for colour, entries in (("Red", [65535, 65535]), ("Green", [0, 65535]), ("Blue", [0, 0])):
+        name = f"{colour}PaletteColorLookupTable"
+        tags[f"{name}Descriptor"] = DataElement(f"{name}Descriptor", "US", [2, 1000, 16])
+        tags[f"{name}Data"] = np.array(entries, "<u2").tobytes()
+    image = read_image(dicom(np.array([[0, 99, 1000, 1001]], np.uint16), **tags))
+    assert_array_equal(image, [[[0, 0, 0], [255, 255, 255], [255, 0, 0], [255, 255, 0]]])
+
+
+def test_a_colour_profile_is_applied(dicom):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    red = np.full((2, 2, 3), (255, 0, 0), np.uint8)
+    for profile, expected in ((srgb, red), (swapped, red[..., ::-1]), (b"broken", red)):
+        image = read_image(dicom(red, "RGB", ICCProfile=profile))
+        assert_allclose(np.asarray(image, int), expected, atol=2)
 
 
 def test_a_header_that_misdescribes_the_pixels_is_refused(dicom, ramp):

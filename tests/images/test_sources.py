@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import subprocess
 import sys
 
@@ -41,8 +42,23 @@ def test_a_result_is_returned_as_it_is(samples):
     image = read_image(samples / "CT_small.dcm", window="lung")
     assert read_image(image) is image
     assert read_image(image, window="lung") is image
-    with pytest.raises(OptionError, match="Hounsfield"):
-        read_image(image, window="bone")
+    assert read_image(pickle.loads(pickle.dumps(image)), window="lung") == image
+
+
+@pytest.mark.parametrize("window", ["bone", (40, 400)])
+def test_a_result_is_not_windowed_again(samples, window):
+    for first in ("lung", None):
+        image = read_image(samples / "CT_small.dcm", window=first)
+        for source in (image, image.crop((0, 0, 50, 50)), image.convert("L")):
+            with pytest.raises(OptionError, match="windowed already"):
+                read_image(source, window=window)
+
+
+def test_a_result_keeps_its_frame(ramp):
+    image = read_image(np.stack([ramp, ramp]), frame=1)
+    assert read_image(image, window=(9, 20)).info == {"window": (9, 20), "frame": 1}
+    with pytest.raises(InputError, match="one frame"):
+        read_image(image, frame=0)
 
 
 def test_the_source_is_left_alone(ramp):

@@ -1,4 +1,5 @@
 import contextlib
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -28,7 +29,21 @@ def test_typed_windows(text, window):
 
 @pytest.mark.parametrize(
     "window",
-    ["", "liver", "40", "40,0", "nan,4", "lung,bone", "1,2,3", 40, (1500, -600), (1, 2, 3), []],
+    [
+        "",
+        "liver",
+        "40",
+        "40,0",
+        "nan,4",
+        "lung,bone",
+        "1,2,3",
+        40,
+        (1500, -600),
+        (1, 2, 3),
+        [],
+        (10**400, 1),
+        reduce(lambda inner, _: [inner], range(5000), []),
+    ],
 )
 def test_bad_windows(window):
     with pytest.raises(OptionError, match="window"):
