@@ -14,6 +14,7 @@ from medvcd_sdk.images.limits import checked_size
 from medvcd_sdk.images.windows import Pair
 
 _WIDEST_CT_WINDOW = 4096
+_USABLE_LEVELS = 32
 _GREY = ("MONOCHROME1", "MONOCHROME2")
 _DECODED_AS_RGB = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")
 _SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
@@ -49,7 +50,7 @@ def dicom_frame(pixels: PixelData, frame: int | None, overlays: bool | None) -> 
     if header.get("BitsStored", 8) < 8:
         values = values.astype(np.float32)  # A mask's 0 and 1 are not display levels.
     window, hounsfield = _window(voi), _is_hounsfield(header, rescale, values)
-    is_clinical_ct_window = bool(hounsfield and window and window[1] <= _WIDEST_CT_WINDOW)
+    palette = supplemental_palette(header, stored)
     return Frame(
         values,
         index,
@@ -57,14 +58,20 @@ def dicom_frame(pixels: PixelData, frame: int | None, overlays: bool | None) -> 
         window=window,
         window_function=str(voi.get("VOILUTFunction")).upper(),
         voi_lut=_voi_lut(voi, values),
-        darkness_is_meant=is_clinical_ct_window or header.get("Modality") in ("PT", "NM"),
+        least_levels=0 if palette else _least_levels(header, window, hounsfield),
         # Radiographs state one inversion in both ways.
         inverted=photometric == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE",
         hounsfield=hounsfield,
         pixel_aspect=aspect,
-        paints=(*supplemental_palette(header, stored), *paints),
+        paints=(*palette, *paints),
         overlays_drawn=drawn,
     )
+
+
+def _least_levels(header: Dataset, window: Pair | None, hounsfield: bool | None) -> int:
+    """A dark frame is a finding where values have a scale: low uptake in PET, or air in CT."""
+    is_ct_window = hounsfield and window and window[1] <= _WIDEST_CT_WINDOW
+    return 1 if is_ct_window or header.get("Modality") in ("PT", "NM") else _USABLE_LEVELS
 
 
 def _is_hounsfield(header: Dataset, rescale: Dataset, values: Array) -> bool | None:

@@ -12,7 +12,6 @@ from medvcd_sdk.images.limits import checked_size
 from medvcd_sdk.images.windows import Pair, WindowError, Windows
 
 _STRIP_PIXELS = 2**18  # Floating-point copies are made of this much at a time.
-_TOO_FEW_LEVELS = 32
 _AIR = (-1100, -500)  # Hounsfield units, with lung.
 _LEAST_AIR = 0.01
 
@@ -35,7 +34,7 @@ class Frame:
     window: Pair | None = None
     window_function: str = "LINEAR"
     voi_lut: Lut | None = None  # to 8-bit levels
-    darkness_is_meant: bool = False  # as for low uptake, under the window of a whole PET series
+    least_levels: int = 0  # that the file's window or table must spread the picture over
     inverted: bool = False
     hounsfield: bool | None = None  # None where only the values can tell
     pixel_aspect: float = 1.0  # height over width
@@ -129,9 +128,8 @@ def _default_curve(frame: Frame, seen: Array) -> tuple[Curve, object]:
     if seen.dtype == np.uint8 and not (frame.voi_lut or frame.window):
         return np.asarray, None
     low, high = picture_range(seen)
-    too_few = 1 if frame.darkness_is_meant else _TOO_FEW_LEVELS
     for curve, record in _files_curves(frame):
-        if low == high or np.ptp(curve(np.linspace(low, high, 256))) >= too_few:
+        if low == high or np.ptp(curve(np.linspace(low, high, 256))) >= frame.least_levels:
             return curve, record
     if seen.dtype == np.uint8:
         return np.asarray, None

@@ -283,6 +283,8 @@ def test_a_supplemental_palette_colours_the_highest_values(dicom):
         tags[f"{name}Data"] = np.array(entries, "<u2").tobytes()
     image = read_image(dicom(np.array([[0, 99, 1000, 1001]], np.uint16), **tags))
     assert_array_equal(image, [[[0, 0, 0], [255, 255, 255], [255, 0, 0], [255, 255, 0]]])
+    file = dicom(np.array([[0, 99, 1000]], np.uint16), WindowCenter=1050, WindowWidth=100, **tags)
+    assert_array_equal(read_image(file), [[[0, 0, 0], [0, 0, 0], [255, 0, 0]]])
 
 
 def test_a_colour_profile_is_applied(dicom):
