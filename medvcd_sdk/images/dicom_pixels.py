@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import imagecodecs
 import numpy as np
@@ -71,7 +71,7 @@ def pixels_in_dataset(dataset: Dataset) -> PixelData:
     raise _no_pixels(dataset)
 
 
-def decode(pixels: PixelData, frame: int | None, **decoding: bool) -> tuple[Array, int | None]:
+def decode(pixels: PixelData, frame: int | None, **decoding: Any) -> tuple[Array, int | None]:
     """The frame's stored values, with YBR turned to RGB, and its index if there are several."""
     header = pixels.header
     decoder = decoder_for(_syntax(header))

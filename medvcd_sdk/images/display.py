@@ -139,6 +139,6 @@ def _default_curve(frame: Frame, seen: Array) -> tuple[Curve, object]:
 
 def _files_curves(frame: Frame) -> Iterator[tuple[Curve, object]]:
     if frame.voi_lut:
-        yield frame.voi_lut, "voi-lut"
+        yield frame.voi_lut.__call__, "voi-lut"
     if frame.window:
         yield window_curve(frame.window, frame.window_function), frame.window
