@@ -1,0 +1,146 @@
+"""A sentence's words and cues, each with its part of speech.
+
+TextBlob's lexicon gives a word's usual part of speech, and comes inside its package. The rules
+here mend it for captions and reports, where "bear", "sink" and "infiltrate" are nouns.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache
+
+from medvcd_sdk.claims.cues import CUE, PRESENCE
+
+
+class Stance(StrEnum):
+    """Whether a text says that a thing is there, is not there, or may be there."""
+
+    ASSERTED = "asserted"
+    DENIED = "denied"
+    HEDGED = "hedged"
+
+
+@dataclass(slots=True)
+class Word:
+    """A word, a mark or a whole cue, in lower case. `role` is one of `_ROLES`, or a cue's name."""
+
+    text: str
+    start: int
+    end: int
+    role: str
+
+
+_TOKEN = re.compile(rf"{CUE}|['’]s\b|\d+(?:\.\d+)+|[^\W_]+(?:-[^\W_]+)*|[^\s*_#]", re.IGNORECASE)
+_ROLES = {
+    "noun": "NN NNP FW",
+    "plural": "NNS NNPS",
+    "adjective": "JJ JJR JJS",
+    "adverb": "RB RBR RBS",
+    "determiner": "DT PDT PRP$ POS CD",
+    "preposition": "IN RP",
+    "verb": "VB VBP",
+    "verb_s": "VBZ",
+    "verb_ed": "VBD VBN",
+    "verb_ing": "VBG",
+    "before_verb": "TO MD PRP WDT WP EX",
+}
+_ROLE_OF_TAG = {tag: role for role, tags in _ROLES.items() for tag in tags.split()}
+_FIXED = {
+    "be": "is are was were be been being appear appears seem seems remain remains look looks",
+    "have": "has have had having do does did",
+    "link": ", and or / &",
+    "turn": "but however although though except yet while whereas because besides apart aside :",
+    "before_verb": "that",
+    "adjective": "left right top bottom front back middle",
+    "determiner": "'s ’s several many multiple numerous various few other more most such",
+    "preposition": "next atop alongside including",
+}
+_FIXED_ROLE = {word: role for role, words in _FIXED.items() for word in words.split()}
+# For words that the lexicon lacks, which in a report are most of those that matter.
+_ENDINGS = {
+    "determiner": r"^\d[\d.]*$",
+    "other": r"^\W|^mid-(?!lung|line)",
+    "adverb": r"(?<!a)ly$",
+    "verb_ed": r"ed$",
+    "verb_ing": r"ing$",
+    "adjective": r"(?:al|ic|ous|ive|[ai]ble|ary|[ul]lar|less|ful|ish|like|shaped)$",
+    "plural": r"[^isu]s$",
+}
+NOUNS = ("noun", "plural")
+_OPENS_PHRASE = ("determiner", "adjective", "preposition", "denied_ahead", "neutral", "either")
+
+
+@cache
+def _lexicon() -> Mapping[str, str]:
+    from textblob.en import lexicon  # Late, since it imports all of NLTK.
+
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):  # Left unclosed.
+        return dict(lexicon.items())
+
+
+def read_words(text: str, start: int, end: int) -> list[Word]:
+    """The words of the sentence `text[start:end]`."""
+    words = []
+    for match in _TOKEN.finditer(text[start:end]):
+        word = match[0].lower()
+        role = match.lastgroup or _usual_role(word)
+        words.append(Word(word, start + match.start(), start + match.end(), role))
+    edge = Word("", start, start, "edge")
+    padded = [edge, edge, *words, edge]
+    for earlier, before, word_, after in zip(padded, padded[1:], words, padded[3:], strict=False):
+        word_.role = _role_in_context(earlier, before, word_, after)
+    return words
+
+
+def _usual_role(word: str) -> str:
+    if role := _FIXED_ROLE.get(word):
+        return role
+    if PRESENCE.fullmatch(word) and word != "there":
+        return "presence"
+    if tag := _lexicon().get(word):
+        return _ROLE_OF_TAG.get(tag.partition("|")[0], "other")
+    return next((role for role, ending in _ENDINGS.items() if re.search(ending, word)), "noun")
+
+
+def _role_in_context(earlier: Word, before: Word, word: Word, after: Word) -> str:
+    """`earlier` and `before` have their final roles, and `after` its usual one."""
+    takes_object = after.role == "determiner" and after.text not in ("'s", "’s")
+    takes_object |= after.text == "no"
+    modifies = after.role in (*NOUNS, "adjective")
+    in_list = before.role == "link" and earlier.role in (*NOUNS, "link")
+    opened = before.role in (*_OPENS_PHRASE, "edge") and before.text not in ("not", "cannot")
+    if before.role == "hedged_ahead":
+        opened = not before.text.endswith(("may", "might", "could", "to"))
+    match word.role:
+        case "verb" if not takes_object and (opened or in_list):
+            return "noun"
+        case "verb" if before.role == "noun" and not takes_object and after.role != "adjective":
+            return "noun"
+        case "verb" if before.role == "be" or (before.role == "verb" and not takes_object):
+            return "noun"
+        case "verb_s" if not takes_object and (opened or (in_list and not modifies)):
+            return "plural"
+        case "verb_s" if before.role == "noun" and after.role in ("be", "edge", "other", "link"):
+            return "plural"
+        case "plural" if before.role == "noun" and (takes_object or earlier.text in ("a", "an")):
+            return "verb_s"
+        case "noun" if before.text in ("can", "may", "might", "could") and before.role != "noun":
+            return "verb"
+        case "verb_ing" | "verb_ed" if modifies and (opened or earlier.text == "there"):
+            return "adjective"
+        case "verb_ing" if not takes_object and (opened or earlier.text == "there"):
+            return "noun"
+        case "verb_ing" if in_list and after.role in ("be", "edge", "other", "link"):
+            return "noun"
+        case "before_verb" if word.text == "can" and opened:
+            return "noun"
+        case "adjective" if before.text in ("a", "an") and after.role in (
+            "preposition",
+            "be",
+            "edge",
+            "other",
+        ):
+            return "noun"
+    return word.role

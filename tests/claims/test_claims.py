@@ -1,0 +1,160 @@
+"""Every sentence here is invented, but for the reports in the last test."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from medvcd_sdk.claims import Stance, find_claims, sentences
+
+MARKS = {Stance.ASSERTED: "", Stance.DENIED: "-", Stance.HEDGED: "?"}
+quick = settings(max_examples=100, derandomize=True, deadline=None)
+
+
+def read(text):
+    return " | ".join(MARKS[claim.stance] + claim.thing for claim in find_claims(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A man holds a red tennis racket.", "man | tennis racket"),
+        ("The image features a bear next to a sink.", "bear | sink"),
+        ("A cat rests on the dining table in the background.", "cat | dining table"),
+        ("There is a group of people, a stop sign and an orange.", "people | stop sign | orange"),
+        ("The man is not wearing a helmet.", "man | -helmet"),
+        ("The room doesn’t contain any chairs.", "room | -chairs"),
+        ("A dog sits by a box, possibly a suitcase.", "dog | box | ?suitcase"),
+        ("Not only a cat but also a dog.", "cat | dog"),
+        ("Mild cardiomegaly.", "cardiomegaly"),
+        ("There is a small left pleural effusion.", "pleural effusion"),
+        ("No effusion", "-effusion"),
+        ("NO EFFUSION.", "-effusion"),
+        ("There is no\npneumothorax.", "-pneumothorax"),
+        ("There is no\r\npneumothorax.", "-pneumothorax"),
+        ("No effusion\nCardiomegaly", "-effusion | cardiomegaly"),
+        ("- no effusion\n- cardiomegaly", "-effusion | cardiomegaly"),
+        ("No effusion.Cardiomegaly.", "-effusion | cardiomegaly"),
+        ("No 2.5 cm nodule or mass.", "-cm nodule | -mass"),
+        ("Edema without pneumothorax or consolidation.", "edema | -pneumothorax | -consolidation"),
+        ("No evidence of mass, scarring, or infiltrate.", "-mass | -scarring | -infiltrate"),
+        ("No large effusion.", "-large effusion"),
+        ("No opacity in the left lung.", "-opacity in the left lung"),
+        ("No acute, displaced rib fracture.", "-acute, displaced rib fracture"),
+        ("No opacity to suggest pneumonia.", "-opacity | -pneumonia"),
+        ("No effusion, but there is edema.", "-effusion | edema"),
+        ("No effusion and the heart is enlarged.", "-effusion | enlarged heart"),
+        ("No pneumothorax, small effusion.", "-pneumothorax | effusion"),
+        ("No change in the effusion.", "effusion"),
+        ("Effusion is not seen.", "-effusion"),
+        ("Effusion isn't visible.", "-effusion"),
+        ("Pneumonia was ruled out.", "-pneumonia"),
+        ("Mass, effusion or edema is not seen.", "-mass | -effusion | -edema"),
+        ("There is edema and effusion is not seen.", "edema | -effusion"),
+        ("The effusion seen on the prior study has resolved.", "-effusion"),
+        ("The effusion, which was small, is no longer present.", "-effusion"),
+        ("The effusion has not resolved.", "effusion"),
+        ("The effusion has partially resolved.", "effusion"),
+        ("Pneumothorax: none. Edema: present.", "-pneumothorax | edema"),
+        ("The heart is not enlarged.", "-enlarged heart"),
+        ("The heart is not enlarged and there is edema.", "-enlarged heart | edema"),
+        ("The heart may be enlarged.", "?enlarged heart"),
+        ("Possible pneumonia.", "?pneumonia"),
+        ("Cannot exclude a small effusion.", "?small effusion"),
+        ("Effusion cannot be entirely excluded.", "?effusion"),
+        ("Effusion is not ruled out.", "?effusion"),
+        ("Effusion may be present.", "?effusion"),
+        ("Effusion is unlikely.", "?effusion"),
+        ("Rule out pneumonia.", "?pneumonia"),
+        ("Probably no effusion.", "?effusion"),
+        ("The opacity may represent atelectasis.", "opacity | ?atelectasis"),
+        ("Atelectasis vs. pneumonia.", "?atelectasis | ?pneumonia"),
+        ("Is there an effusion?", "?effusion"),
+        ("Yes.", ""),
+        ("No, there is a cat.", "cat"),
+        ("", ""),
+    ],
+)
+def test_reading(text, expected):
+    assert read(text) == expected
+
+
+def test_a_claim_points_at_its_words():
+    text = "Stable. There is a Small left pleural effusion."
+    (claim,) = find_claims(text)
+    assert claim.text == "Small left pleural effusion" == text[slice(*claim.span)]
+
+
+THINGS = st.sampled_from(["pleural effusion", "cardiomegaly", "tennis racket", "zorblax", "sink"])
+FRAMES = {
+    "There is a {}.": Stance.ASSERTED,
+    "No {}.": Stance.DENIED,
+    "The {} is not seen.": Stance.DENIED,
+    "Possible {}.": Stance.HEDGED,
+    "A {} cannot be excluded.": Stance.HEDGED,
+}
+WORDS = "no not is seen the a effusion cat or and with in may possible enlarged Heart cannot be but"
+PIECES = f"{WORDS} excluded there which none resolved 's İ é ** - , . ; : ? vs. 2.5".split()
+TEXTS = st.text(max_size=40) | st.lists(
+    st.tuples(st.sampled_from(PIECES), st.sampled_from([" ", " ", " ", "", "\n"])).map("".join),
+    max_size=25,
+).map("".join)
+
+
+@quick
+@given(st.lists(st.tuples(THINGS, st.sampled_from(list(FRAMES))), max_size=5))
+def test_a_stance_stays_in_its_sentence(parts):
+    text = " ".join(frame.format(thing) for thing, frame in parts)
+    found = [(claim.thing, claim.stance) for claim in find_claims(text)]
+    assert found == [(thing, FRAMES[frame]) for thing, frame in parts]
+
+
+@quick
+@given(TEXTS)
+def test_spans_are_exact_and_in_order(text):
+    end = 0
+    for claim in find_claims(text):
+        assert end <= claim.span[0] < claim.span[1]
+        assert claim.text == text[slice(*claim.span)]
+        end = claim.span[1]
+    assert "".join(text[slice(*span)] for span in sentences(text)) == text
+
+
+@quick
+@given(TEXTS)
+def test_a_text_read_as_it_is_written_gives_the_same_claims(text):
+    found, done = [], 0
+    for length in range(len(text) + 1):
+        for span in list(sentences(text[:length], done, finished=length == len(text))):
+            found += find_claims(text[:length], *span)
+            done = span[1]
+    assert found == find_claims(text)
+
+
+def test_a_sentence_waits_for_what_follows():
+    assert not list(sentences("A nodule of 2.", finished=False))
+    assert list(sentences("A nodule. It", finished=False)) == [(0, 9)]
+
+
+def test_torch_is_not_imported():
+    code = "import sys, medvcd_sdk.claims as c; c.find_claims('A'); exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_real_reports_that_open_with_no_assert_no_effusion(shared_data):
+    lines = (shared_data / "iu-xray" / "iuxray_test.jsonl").read_text().splitlines()
+    reports = {json.loads(line)["report"] for line in lines}
+    stances = [
+        claim.stance
+        for report in reports
+        for start, end in sentences(report)
+        if re.match(r"\s*(No|There (is|are) no) (?!change)", report[start:end])
+        for claim in find_claims(report, start, end)
+        if re.search("effusion|pneumothorax", claim.thing)
+    ]
+    assert len(stances) > 400
+    assert set(stances) == {Stance.DENIED}
