@@ -147,6 +147,7 @@ class InternVL2Loader(Loader):
 
     name = "internvl2"
     priority = 10
+    renames = NATIVE_NAMES
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
@@ -226,8 +227,11 @@ def _read_tokenizer(checkpoint: Checkpoint) -> Any:
         raise CheckpointError(
             f"The tokenizer files in {folder} are incomplete or damaged. Download them anew."
         ) from error
-    # Each token but the 256 bytes has a line. A shorter file would load, and split words wrongly.
-    if merges.is_file() and merges.read_bytes().count(b"\n") < tokenizer.vocab_size - 257:
-        raise CheckpointError(f"{merges} is cut short. Download it anew.")
+    if merges.is_file():
+        # Each token but the 256 bytes has a line, or the file would load and split words wrongly.
+        # transformers 4.37 saved InternVL2-1B's without the lines that start with "#".
+        optional = sum(token.startswith("#") for token in tokenizer.get_vocab())
+        if merges.read_bytes().count(b"\n") < tokenizer.vocab_size - 257 - optional:
+            raise CheckpointError(f"{merges} is cut short. Download it anew.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -18,6 +17,14 @@ from medvcd_adapters.prompting import processor_settings
 from medvcd_adapters.weights import load_strictly
 from medvcd_sdk.errors import CheckpointError, InputError, OptionError
 from medvcd_sdk.plugin.loader import Checkpoint, Loader, LoadOptions, Prompter, Turn
+
+# transformers 4.52 moved the parts of its vision-language models under `model`.
+EARLIER_NAMES = {
+    r"^(language_model\.)?model\.(layers|embed_tokens|norm)\.": r"model.language_model.\2.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^(visual|vision_tower|multi_modal_projector)\.": r"model.\1.",
+    r"\.vision_tower\.vision_model\.": ".vision_tower.",
+}
 
 
 def _messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
@@ -115,6 +122,7 @@ class NativeLoader(Loader):
 
     name = "transformers"
     priority = -10
+    renames = EARLIER_NAMES
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
@@ -135,8 +143,9 @@ class NativeLoader(Loader):
 
 
 def read_processor(checkpoint: Checkpoint) -> Any:
+    """The checkpoint's processor, if both its tokenizer and its image processor are whole."""
     try:
-        processor = AutoProcessor.from_pretrained(_place(checkpoint), **_pinned(checkpoint))
+        processor = AutoProcessor.from_pretrained(checkpoint.place, **_pinned(checkpoint))
     except (OSError, ValueError) as error:
         raise _incomplete(checkpoint, error) from error
     if not hasattr(processor, "image_processor"):
@@ -150,15 +159,12 @@ def read_processor(checkpoint: Checkpoint) -> Any:
 
 
 def read_model(auto_class: Any, checkpoint: Checkpoint, options: LoadOptions) -> Any:
+    """The checkpoint as a model of `auto_class`, with every weight accounted for."""
     arguments = _pinned(checkpoint) | options.model_kwargs
     try:
-        return load_strictly(auto_class, _place(checkpoint), **arguments)
+        return load_strictly(auto_class, checkpoint.place, **arguments)
     except (OSError, SafetensorError) as error:
         raise _incomplete(checkpoint, error) from error
-
-
-def _place(checkpoint: Checkpoint) -> str:
-    return str(Path(checkpoint.source).expanduser())
 
 
 def _pinned(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -10,6 +10,7 @@ Files are not memory-mapped: a map would stay resident beside each weight that i
 import copy
 import pickle
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -181,6 +182,12 @@ def load_converted(model_class: Any, config: Any, weights: Weights, **kwargs: An
         if name in expected and weight.meta.shape != expected[name].shape
     ]
     _refuse_misfits((), (), mismatched)
+    if kwargs.get("dtype") == "auto":
+        # transformers would go by the first weight, which may be a small part kept in float32.
+        sizes: Counter[torch.dtype] = Counter()
+        for weight in weights.values():
+            sizes[weight.dtype] += weight.meta.numel() * weight.is_floating_point()
+        kwargs["dtype"] = max(sizes, key=sizes.__getitem__, default=None)
     return load_strictly(model_class, None, config=config, state_dict=weights, **kwargs)
 
 

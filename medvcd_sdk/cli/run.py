@@ -56,6 +56,8 @@ def run(
     model: Models = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    lora: options.Lora = None,
     device_map: options.DeviceMap = None,
     compile: options.Compile = None,
     processor: options.Processor = None,

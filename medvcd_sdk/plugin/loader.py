@@ -1,6 +1,7 @@
 """The contract for turning a published checkpoint into a model and its prompts."""
 
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,9 +26,14 @@ class Checkpoint:
     source: str
     revision: str | None = None
 
+    @property
+    def place(self) -> str:
+        """`source` for `from_pretrained`. As a Path, a Hub id would get a backslash on Windows."""
+        return os.path.expanduser(self.source)  # noqa: PTH111
+
     def folder(self, *patterns: str) -> Path:
         """A local folder that holds those of the checkpoint's files that match `patterns`."""
-        if (local := Path(self.source).expanduser()).is_dir():
+        if (local := Path(self.place)).is_dir():
             return local
         with self._reaching():
             return Path(
@@ -38,7 +44,7 @@ class Checkpoint:
         """A JSON file of the checkpoint, or {} if it has none of that name."""
         with self._reaching():
             path = cached_file(
-                Path(self.source).expanduser(),
+                self.place,
                 name,
                 revision=self.revision,
                 _raise_exceptions_for_missing_entries=False,
@@ -60,6 +66,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The contents of config.json, or {} if there is none."""
         return self.read_json("config.json")
 
 
@@ -99,8 +106,10 @@ class Prompter(ABC):
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """What the caller of `load` asks of a loader."""
+
     model_kwargs: dict[str, Any] = field(default_factory=dict)
-    """For `from_pretrained`: always `dtype` and `device_map`, and any others of the caller's."""
+    """For `from_pretrained`: always `dtype` (maybe "auto") and `device_map`, and any others."""
 
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     """Image preprocessing settings. An unknown one is an OptionError."""
@@ -118,6 +127,10 @@ class Loader(ABC):
 
     parts: ClassVar[Sequence[str]] = ()
     """The keys that `LoadOptions.parts` may have."""
+
+    renames: ClassVar[Mapping[str, str | None]] = {}
+    """`re.sub` rules, in order, from the checkpoint's names of weights to the model's. With them,
+    a LoRA adapter that was trained in the checkpoint's own layout finds its layers."""
 
     @classmethod
     @abstractmethod

@@ -12,10 +12,10 @@ from medvcd_sdk.plugin.dual import DualPrompter
 from medvcd_sdk.plugin.loader import Checkpoint, LoadOptions
 from medvcd_sdk.plugin.registry import MethodSpec, find_loader, make_method, read_settings, unknown
 from medvcd_sdk.vlm.dual import DualVLM
+from medvcd_sdk.vlm.lora import Lora
 from medvcd_sdk.vlm.model import CACHE_BYTES, VLM
+from medvcd_sdk.vlm.placement import each_part, placement, quantisation
 
-_DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _FLASH_IS_INSTALLED = {
     "flash_attention_2": utils.is_flash_attn_2_available,
     "flash_attention_3": utils.is_flash_attn_3_available,
@@ -30,6 +30,8 @@ def load(
     *,
     compile: bool = False,
     dtype: str | torch.dtype | None = None,
+    bits: int | None = None,
+    lora: str | os.PathLike[str] | None = None,
     device_map: Any = None,
     revision: str | None = None,
     adapter: AdapterSpec = None,
@@ -41,15 +43,16 @@ def load(
 ) -> VLM:
     """Load a checkpoint from a folder or the Hub, with its processor and prompt template.
 
-    By default it goes on the GPUs in its own dtype or, without any, on the CPU in float32. `parts`
-    names weights that the checkpoint lacks, such as {"base": folder}. `options` are the method's.
+    By default it keeps the checkpoint's precision, on the GPUs or else the CPU. `bits` quantises
+    the decoder to 8 or 4 bits, and `lora` names an adapter to put on it. `parts` names weights that
+    the checkpoint lacks, such as {"base": folder}. `options` are the method's.
     """
     chosen = make_method(method, **options)
     if not isinstance(source, str | os.PathLike):
         raise OptionError("`load` takes a Hub id or a folder. For a model object, use `wrap`.")
     _refuse_remote_code(model_kwargs or {})
     wanted = LoadOptions(
-        _placement(dtype, device_map) | (model_kwargs or {}),
+        placement(dtype, device_map, compile) | (model_kwargs or {}),
         dict(processor_kwargs or {}),
         {name: os.fspath(place) for name, place in (parts or {}).items()},
     )
@@ -58,7 +61,12 @@ def load(
     for part in wanted.parts:
         if part not in loader.parts:
             raise unknown(f"part of {loader.name}:", part, loader.parts)
+    if bits is not None:
+        if any("quantization_config" in each for each in (checkpoint.config, wanted.model_kwargs)):
+            raise OptionError("The checkpoint or `model_kwargs` quantises already. Drop `bits`.")
+        wanted.model_kwargs["quantization_config"] = quantisation(bits)
     try:
+        tuned = None if lora is None else Lora.read(os.fspath(lora))
         model, prompter = loader.load(checkpoint, wanted)
     except ImportError as error:
         raise UnsupportedError(f"Loading this model needs another package. {error}") from error
@@ -67,41 +75,22 @@ def load(
             raise
         raise OptionError(f"The model does not load with these `model_kwargs`: {error}") from error
     dual = isinstance(prompter, DualPrompter)
+    if bits is not None and dual:
+        raise OptionError("`bits` quantises a decoder, and a dual encoder has none. Leave it out.")
+    if bits == 4:
+        for layer in model.modules():
+            if hasattr(layer, "compute_dtype"):  # float32 unless told, and "auto" was yet unknown.
+                layer.compute_dtype = model.dtype  # type: ignore[assignment]
+    if tuned:
+        tuned.apply(model, loader.renames)
     chosen = chosen if dual else chosen.with_tokenizer(prompter.tokenizer)
     wrapped = wrap(model, chosen, adapter=adapter, compile=compile)
     kind = DualVLM if dual else VLM
     return kind(wrapped, prompter, read_settings(method).get("threshold"), cache_bytes)
 
 
-def _placement(dtype: str | torch.dtype | None, device_map: Any) -> dict[str, Any]:
-    if device_map is None:
-        device_map = "auto" if torch.cuda.is_available() else "cpu"
-    for place in _each(device_map):
-        if place not in (*_STRATEGIES, "disk"):
-            _check_device(place)
-    if dtype is None:
-        dtype = "float32" if str(device_map) == "cpu" else "auto"
-    if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
-        raise unknown("dtype", dtype, _DTYPES)
-    return {"dtype": getattr(torch, name, "auto"), "device_map": device_map}
-
-
-def _each(setting: Any) -> list[Any]:
-    """The values of a setting that is given once, or for each part of the model."""
-    return list(setting.values()) if isinstance(setting, dict) else [setting]
-
-
-def _check_device(place: Any) -> None:
-    try:
-        torch.empty(0, device=place)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise OptionError(
-            f"device_map has {place!r}, which is no device of this machine. Try 'cpu' or 'auto'."
-        ) from error
-
-
 def _refuse_remote_code(model_kwargs: dict[str, Any]) -> None:
-    kernels = list(map(str, _each(model_kwargs.get("attn_implementation"))))
+    kernels = list(map(str, each_part(model_kwargs.get("attn_implementation"))))
     if any(map(model_kwargs.get, _REMOTE_CODE)) or any("/" in kernel for kernel in kernels):
         raise OptionError("`load` runs no remote code. Load the model yourself, and `wrap` it.")
     # In place of a flash attention that is missing, transformers fetches a kernel from the Hub.

@@ -9,6 +9,7 @@ from original_layouts import write_json
 
 from medvcd_sdk import load
 from medvcd_sdk.errors import CheckpointError
+from medvcd_sdk.plugin import loader
 
 
 @pytest.fixture
@@ -26,6 +27,14 @@ def test_a_cached_repository_loads_offline(hub_cache, folder_of):
     assert load("lab/llava-med").model.config.image_seq_length == 16
 
 
+def test_a_hub_id_never_becomes_a_path(monkeypatch):
+    """On Windows it would get a backslash."""
+    asked = []
+    monkeypatch.setattr(loader, "cached_file", lambda place, *_, **__: asked.append(place))
+    assert loader.Checkpoint("lab/model").config == {}
+    assert asked == ["lab/model"]
+
+
 def test_a_mistyped_folder_is_called_absent_offline(hub_cache):
     with pytest.raises(CheckpointError, match="neither a folder nor"):
         load("models/lava-med")
@@ -33,7 +42,7 @@ def test_a_mistyped_folder_is_called_absent_offline(hub_cache):
 
 def test_a_lora_folder_is_told_how_to_become_a_model(tmp_path):
     write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA"})
-    with pytest.raises(CheckpointError, match="merge_and_unload"):
+    with pytest.raises(CheckpointError, match="is a PEFT adapter"):
         load(tmp_path)
 
 

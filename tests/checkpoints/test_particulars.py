@@ -7,7 +7,6 @@ import pytest
 import torch
 from original_layouts import write_clip, write_json, write_llava_med_v1, write_weights
 from PIL import Image
-from transformers import BitsAndBytesConfig
 
 import medvcd_sdk
 from medvcd_adapters.weights import read_weights
@@ -158,16 +157,16 @@ def test_qwen_saves_and_reloads(folder_of, tmp_path):
     torch.testing.assert_close(reloaded.state_dict(), model.state_dict())
 
 
-def test_four_bit_weights_give_nearly_the_same_answer(folder_of, images, monkeypatch):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
-    # Its AVX-512 kernel takes only widths that are multiples of 64, and these layers are narrower.
-    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    exact = load(folder_of("llava-med-1.5"))
-    small = load(folder_of("llava-med-1.5"), model_kwargs={"quantization_config": config})
-    assert any(isinstance(m, bitsandbytes.nn.Linear4bit) for m in small.model.modules())
-    first, second = (vlm.ask(images[0], "Is it?", choices=["yes", "no"]) for vlm in (exact, small))
-    assert second.choices == pytest.approx(first.choices, abs=0.15)
+def test_merges_may_lack_those_that_start_with_a_hash(copy_of):
+    """As InternVL2-1B's do."""
+    folder = copy_of("internvl2-qwen2")
+    vocab = json.loads((folder / "vocab.json").read_bytes())
+    dropped = list(vocab)[-3:]
+    hashed = {token: "#" * length for length, token in enumerate(dropped, 2)}
+    write_json(folder / "vocab.json", {hashed.get(token, token): vocab[token] for token in vocab})
+    lines = (folder / "merges.txt").read_bytes().splitlines(keepends=True)
+    (folder / "merges.txt").write_bytes(b"".join(lines[:-3]))
+    assert "####" in load(folder).prompter.tokenizer.get_vocab()
 
 
 def test_the_pretrained_qwen_is_refused(copy_of):

@@ -8,12 +8,13 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from pydicom import examples
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
-from medvcd_sdk import VLM
+from medvcd_sdk import VLM, load
 from medvcd_sdk.errors import InputError, OptionError, StorageError
-from medvcd_sdk.evaluation import read_run
+from medvcd_sdk.evaluation import Experiment, read_run, run_experiment
 from medvcd_sdk.evaluation.runs.folder import UnfinishedError
 
 CAPTION = [("Describe it.", "a scan", "")]
@@ -174,3 +175,22 @@ def test_a_damaged_manifest_is_named(tmp_path, rest):
     (tmp_path / "manifest.json").write_text('{"format": 1, "expected_answers": ' + rest + "}")
     with pytest.raises(InputError, match=r"manifest\.json is damaged"):
         read_run(tmp_path)
+
+
+def test_a_config_names_an_adapter_and_the_run_is_bound_to_it(checkpoint, data, tmp_path):
+    def train():
+        config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        get_peft_model(load(checkpoint).model, config).save_pretrained(tmp_path / "lora")
+
+    train()
+    (tmp_path / "e.toml").write_text(
+        f"models = [{{source = '{checkpoint}', lora = 'lora'}}, {{source = '{checkpoint}', "
+        "name = 'untuned'}]\ndatasets = [{data = 'set.csv', limit = 1}]\nmethods = ['plain']\n"
+        "constrain = true"
+    )
+    experiment = Experiment.from_file(tmp_path / "e.toml")
+    tuned, untuned = run_experiment(experiment, tmp_path / "run").records
+    assert tuned.choices != untuned.choices
+    train()
+    with pytest.raises(OptionError, match=r"tiny\.lora was"):
+        run_experiment(experiment, tmp_path / "run")

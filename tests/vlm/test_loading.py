@@ -1,10 +1,12 @@
 import pytest
 import tiny
+import torch
 from transformers.utils import is_flash_attn_2_available
 
 from medvcd_adapters.native_checkpoints import NativeLoader
 from medvcd_sdk import load
 from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.vlm import placement
 
 
 @pytest.mark.parametrize(
@@ -48,3 +50,20 @@ def test_a_stream_does_not_show_an_end_token_that_is_plain_text(smolvlm_folder):
     spelling = iter(ids)
     settings = {"eos_token_id": ids[-1], "prefix_allowed_tokens_fn": lambda *_: [next(spelling)]}
     assert list(vlm.stream(tiny.picture(), "Why?", method="plain", **settings)) == ["a", "b"]
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over(smolvlm_folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(UnsupportedError, match=r"driver.*device_map='cpu'"):
+        load(smolvlm_folder)
+    assert load(smolvlm_folder, device_map="cpu").model.device.type == "cpu"
+
+
+def test_a_model_to_compile_goes_on_one_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(placement, "default_device", lambda: "cuda")
+    monkeypatch.setattr(placement, "_check_device", lambda place: None)
+    assert placement.placement(None, None, compile=True)["device_map"] == "cuda:1"
+    assert placement.placement(None, None, compile=False)["device_map"] == "auto"

@@ -69,6 +69,8 @@ def placement(options: LoadOptions) -> dict[str, Any]:
         device = torch.device(device)
     except (RuntimeError, TypeError):
         raise OptionError("An open_clip model takes one device, such as 'cuda:0'.") from None
+    if "quantization_config" in others:
+        raise OptionError("An open_clip model has no decoder to quantise. Leave `bits` out.")
     if others:
         raise OptionError(f"An open_clip model takes no model_kwargs: {', '.join(others)}.")
     return {"device": device, "dtype": torch.float32 if dtype == "auto" else dtype}

@@ -55,7 +55,7 @@ class PubMedCLIPLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
-        path = Path(checkpoint.source).expanduser()
+        path = Path(checkpoint.place)
         if path.is_dir():
             return (path / VIT_FILE).is_file() and not checkpoint.config
         return (path.suffix == ".pth" and path.is_file()) or checkpoint.source.lower() == HUB_ID
@@ -65,7 +65,7 @@ class PubMedCLIPLoader(Loader):
         import open_clip
 
         settings = processor_settings(options.processor_kwargs, template=TEMPLATE)
-        place, path = placement(options), Path(checkpoint.source).expanduser()
+        place, path = placement(options), Path(checkpoint.place)
         path = path if path.is_file() else checkpoint.folder(VIT_FILE) / VIT_FILE
         with reading(checkpoint):
             weights = open_clip.factory.load_state_dict(str(path), weights_only=True)

@@ -44,6 +44,7 @@ class LlavaMedLoader(Loader):
     name = "llava-med"
     priority = 10
     parts = ("base", "vision_tower")
+    renames = NATIVE_NAMES
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:

@@ -55,7 +55,7 @@ class MedFlamingoLoader(Loader):
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
         # It has no small file to be known by.
-        if (folder := Path(checkpoint.source).expanduser()).is_dir():
+        if (folder := Path(checkpoint.place)).is_dir():
             return (folder / "model.pt").is_file() and not checkpoint.config
         return checkpoint.source.lower() == HUB_ID
 

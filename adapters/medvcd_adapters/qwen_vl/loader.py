@@ -57,6 +57,7 @@ class QwenVLLoader(Loader):
 
     name = "qwen-vl"
     priority = 10
+    renames = NATIVE_NAMES
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:

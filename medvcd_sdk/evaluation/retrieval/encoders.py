@@ -3,7 +3,6 @@
 import os
 import pickle
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from PIL.Image import Image
@@ -16,6 +15,7 @@ from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.plugin.registry import registry
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.loading import load
+from medvcd_sdk.vlm.placement import default_device
 
 Encoder = Callable[[Sequence[Image]], Tensor]
 """From RGB images to their features: (images, width)."""
@@ -26,7 +26,7 @@ def load_encoder(source: str | os.PathLike[str], parts: dict[str, str] | None = 
     checkpoint = Checkpoint(os.fspath(source))
     if registry().best_match(registry().loaders.values(), checkpoint) is None:
         return _backbone(checkpoint)
-    vlm = load(source, "plain", parts=parts)
+    vlm = load(source, "plain", dtype="float32", parts=parts)  # In 16 bits, near images would tie.
     if not isinstance(vlm, DualVLM):
         raise UnsupportedError(
             f"{source} writes text. Retrieval needs an image encoder: a CLIP, timm or DINOv2 model."
@@ -37,7 +37,7 @@ def load_encoder(source: str | os.PathLike[str], parts: dict[str, str] | None = 
 def _backbone(checkpoint: Checkpoint) -> Encoder:
     library = _timm if "pretrained_cfg" in checkpoint.config else _transformers
     try:
-        return library(checkpoint, "cuda" if torch.cuda.is_available() else "cpu")
+        return library(checkpoint, default_device())
     except (OSError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
         raise CheckpointError(
             f"{checkpoint.source} is not a whole open_clip, timm or transformers image encoder. "
@@ -61,7 +61,7 @@ def _timm(checkpoint: Checkpoint, device: str) -> Encoder:
 
 
 def _transformers(checkpoint: Checkpoint, device: str) -> Encoder:
-    source = str(Path(checkpoint.source).expanduser())
+    source = checkpoint.place
     processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     model, report = AutoModel.from_pretrained(
         source, trust_remote_code=False, dtype=torch.float32, output_loading_info=True

@@ -44,6 +44,8 @@ class Model(_Settings):
     name: str
     revision: str | None = None
     dtype: str | None = None
+    bits: Literal[4, 8] | None = None
+    lora: str | None = None
     device_map: str | dict[str, Any] | None = None
     compile: bool = False
     processor_kwargs: dict[str, Any] = {}
@@ -157,7 +159,7 @@ class Experiment(_Settings):
         """A config's unset `$VARIABLE` is a fault only if no option has overridden its path."""
         tables: list[Any] = [*self.models, *self.datasets, self.retrieval]
         for fields in map(vars, filter(None, tables)):
-            places = [fields.get(key) for key in ("source", "encoder", "data", "images")]
+            places = [fields.get(key) for key in ("source", "lora", "encoder", "data", "images")]
             for place in map(str, [*places, *fields.get("parts", {}).values()]):
                 if (unset := re.search(r"\$\{?(\w+)", place)) and not Path(place).exists():
                     raise OptionError(
@@ -195,7 +197,9 @@ def read_config(path: str | Path) -> dict[str, Any]:
         dataset |= {key: locate(dataset[key]) for key in ("data", "images") if key in dataset}
     for model in settings["models"] + retrieval:
         model |= {
-            key: locate(model[key], if_there=True) for key in ("source", "encoder") if key in model
+            key: locate(model[key], if_there=True)
+            for key in ("source", "lora", "encoder")
+            if key in model
         }
         if isinstance(parts := model.get("parts"), dict):
             model["parts"] = {name: locate(part, if_there=True) for name, part in parts.items()}

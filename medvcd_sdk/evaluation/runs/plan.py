@@ -126,12 +126,16 @@ def _batched(items: list[Item], size: int) -> Iterator[list[list[Item]]]:
 
 def model_settings(model: Model) -> dict[str, Any]:
     """What decides a model's answers, with its weights known by their content or commit."""
-    settings = model.model_dump(include={"dtype", "compile", "processor_kwargs"})
+    settings = model.model_dump(include={"dtype", "bits", "compile", "processor_kwargs"})
     if not Path(model.source).exists():
         snapshot = Checkpoint(model.source, model.revision).folder("config.json")
         settings["revision"] = snapshot.name  # The commit, since a branch can move.
     for name, part in model.parts.items():
         _check_part(name, part)
+    if model.lora:  # A folder's digest, or the commit of a Hub repository.
+        folder = Checkpoint(model.lora).folder("adapter_config.json")
+        is_local = Path(model.lora).expanduser().is_dir()
+        settings["lora"] = _identity(model.lora) if is_local else f"{model.lora}@{folder.name}"
     return settings | {
         "checkpoint": _identity(model.source),
         "parts": {name: _identity(part) for name, part in model.parts.items()},
