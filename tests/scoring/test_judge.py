@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from medvcd_sdk.errors import OptionError
 from medvcd_sdk.evaluation.metrics.judge import KEY_VARIABLE, Judge
 from medvcd_sdk.evaluation.metrics.selection import Metrics
 from medvcd_sdk.evaluation.scoring import score
@@ -76,6 +77,38 @@ def test_a_failure_keeps_the_verdicts_so_far(endpoint, judged, tmp_path, status)
     assert f"HTTP {status}" in failed["missing"]["s_h"] and "s_h" not in failed["open"]
     assert judged(["a", "b"], judge)["open"]["s_h"] == 2.5
     assert len(endpoint.requests) == 3
+
+
+def test_a_model_that_refuses_a_temperature_is_asked_without_one(endpoint, judged):
+    endpoint.script += [400, "1", "3"]
+    assert judged(["a", "b"], Judge("m", endpoint.url))["open"]["s_h"] == 2
+    assert ["temperature" in body for *_, body in endpoint.requests] == [True, False, False]
+
+
+def test_a_refused_reply_is_counted_and_the_rest_are_judged(endpoint, judged):
+    endpoint.script += [400, 400, "1", 413, "3"]
+    found = judged(["a", "b", "c", "d"], Judge("m", endpoint.url))["open"]
+    assert (found["s_h"], found["s_h_unread"]) == (2, 1 / 2)
+    assert endpoint.requests[-1][2]["temperature"] == 0
+
+
+def test_a_judge_that_refuses_everything_stops_early_with_no_score(endpoint, judged):
+    endpoint.script += [400] * 40
+    found = judged(["", *map(str, range(100))], Judge("m", endpoint.url))
+    assert "no verdict on any of 20" in found["missing"]["s_h"] and "s_h" not in found["open"]
+
+
+@pytest.mark.parametrize("path", ["", "/", "/chat/completions"])
+def test_a_query_stays_at_the_end_of_the_url(endpoint, judged, path):
+    endpoint.script += ["1"]
+    judged(["a"], Judge("m", f"{endpoint.url}{path}?api-version=2024/10"))
+    assert endpoint.requests[0][0] == "/v1/chat/completions?api-version=2024/10"
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "http://[::1/v1", "http://localhost:port"])
+def test_a_malformed_url_is_refused(url):
+    with pytest.raises(OptionError, match="must look like"):
+        Judge("m", url)
 
 
 def test_a_local_judge(judged, tmp_path):

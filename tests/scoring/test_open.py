@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation.metrics import text
+from medvcd_sdk.evaluation.metrics import clinical, text
 from medvcd_sdk.evaluation.metrics.pairs import Pair
 from medvcd_sdk.evaluation.metrics.selection import Metrics
 from medvcd_sdk.evaluation.scoring import score
@@ -51,7 +51,7 @@ def test_a_missing_metric_has_a_fix_and_no_value(answer_file, monkeypatch):
         raise LookupError
 
     monkeypatch.setattr(text, "wordnet", SimpleNamespace(ensure_loaded=ensure_loaded))
-    for module in ("radeval", "bert_score.utils"):
+    for module in ("radeval", "radeval.metrics.RaTEScore.scorer", "bert_score.utils"):
         monkeypatch.setitem(sys.modules, module, None)
     metrics = Metrics(extras=["radgraph", "ratescore", "bertscore"])
     found = score(answer_file(REPORTS), metrics=metrics).to_json()
@@ -66,8 +66,45 @@ def test_a_blank_reply_gets_zero_without_reaching_radeval(answer_file, monkeypat
 
     for name in ("radeval", "RadEval"):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(RadEval=rad_eval))
-    found = score(answer_file(REPORTS), metrics=Metrics(extras=["ratescore"])).to_json()
-    assert found["open"]["ratescore"] == 0.25
+    found = score(answer_file(REPORTS), metrics=Metrics(extras=["radgraph"])).to_json()
+    assert found["open"]["radgraph"] == 0.25
+
+
+def test_ratescore_gives_no_credit_for_naming_nothing(monkeypatch):
+    """The stand-in has radeval's two habits: it drops short texts, and gives 0.5 for no entity."""
+
+    def split(texts):
+        return [each for each in texts if len(each) > 2], []
+
+    def compute_score(replies, golds):
+        said, wanted = (
+            [["x"] * ("edema" in each) for each in split(texts)[0]] for texts in (replies, golds)
+        )
+        return [0.9 if all(both) else 0.5 for both in zip(said, wanted, strict=False)], said, wanted
+
+    stand_in = SimpleNamespace(
+        sentence_split=split, RaTEScore=lambda: SimpleNamespace(compute_score=compute_score)
+    )
+    for name in ("scorer", "utils"):
+        monkeypatch.setitem(sys.modules, f"radeval.metrics.RaTEScore.{name}", stand_in)
+    expected = {
+        Pair("", "No", "edema"): (0, 1),
+        Pair("", "", "edema"): (0, 1),
+        Pair("", "A nice picture", "edema"): (0, 1),
+        Pair("", "edema", "CT"): (0, 0),
+        Pair("", "edema", "Axial"): (0, 0),
+        Pair("", "", "Axial"): (0, 0),
+        Pair("", "mild edema", "edema"): (0.9, 1),
+    }
+    assert clinical.radeval_metric(list(expected), "ratescore")["ratescore"] == [*expected.values()]
+    assert clinical.radeval_metric([Pair("", "CT", "CT")], "ratescore")["ratescore"] == [(0, 0)]
+
+
+def test_exact_match_keeps_signs_and_only_bleu_keeps_case():
+    pairs = [Pair("", "HER2-", "HER2+"), Pair("", ">5 mm", "<5 mm"), Pair("", "Axial", "axial")]
+    found = text.overlap(pairs)
+    assert [value for value, _ in found["exact_match"]] == [0, 0, 1]
+    assert (found["rouge_1"][2], found["bleu"][2]) == ((1, 1), (0, 1))
 
 
 def test_a_folder_without_weights_is_a_missing_metric(answer_file, tmp_path):

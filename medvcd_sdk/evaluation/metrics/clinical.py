@@ -7,23 +7,49 @@ from typing import Any
 import numpy as np
 
 from medvcd_sdk.evaluation.datasets.tables import column_name
-from medvcd_sdk.evaluation.metrics.findings import NEGATIVE, POSITIVE, UNCERTAIN, Labels
-from medvcd_sdk.evaluation.metrics.pairs import Pair, Parts, loading, zero_for_blanks
+from medvcd_sdk.evaluation.metrics.findings import NEGATIVE, POSITIVE, UNCERTAIN, Labels, texts_of
+from medvcd_sdk.evaluation.metrics.pairs import Pair, Part, Parts, loading, zero_for_blanks
 
 # RadGraph 1.0 with the mean of entity and relation F1, as in MedHEval, has its own name there.
-_RADEVAL_NAMES = {"radgraph": "radgraph_radcliq", "ratescore": "ratescore"}
+_RADGRAPH = "radgraph_radcliq"
 _CHEXBERT_CLASSES = {1: POSITIVE, 2: NEGATIVE, 3: UNCERTAIN}  # Class 0 is "not mentioned".
 
 
 def radeval_metric(pairs: Sequence[Pair], name: str) -> Parts:
-    key = _RADEVAL_NAMES[name]
-    with loading(name, extra="clinical"):
+    """The metric "radgraph" or "ratescore", from 0 to 1 for each pair."""
+    return {name: {"radgraph": _radgraph, "ratescore": _ratescore}[name](pairs)}
+
+
+def _radgraph(pairs: Sequence[Pair]) -> list[Part]:
+    with loading("RadGraph", extra="clinical"):
         import radeval
 
         # radeval 2.2.1's RadGraph still imports itself under the package's former name.
         sys.modules.setdefault("RadEval", radeval)
-        scorer = radeval.RadEval(metrics=[key], per_sample=True, show_progress=False)
-    return {name: zero_for_blanks(pairs, lambda hyps, refs: scorer(refs=refs, hyps=hyps)[key])}
+        scorer = radeval.RadEval(metrics=[_RADGRAPH], per_sample=True, show_progress=False)
+    return zero_for_blanks(pairs, lambda hyps, refs: scorer(refs=refs, hyps=hyps)[_RADGRAPH])
+
+
+def _ratescore(pairs: Sequence[Pair]) -> list[Part]:
+    """A reference with no entity is left out, and a reply with none gets 0. radeval gives 0.5."""
+    with loading("RaTEScore", extra="clinical"):
+        from radeval.metrics.RaTEScore.scorer import RaTEScore
+        from radeval.metrics.RaTEScore.utils import sentence_split
+
+        scorer = RaTEScore()
+    # radeval drops a text such as "CT", and would then pair each later reply with another's
+    # reference.
+    readable = {text for text in texts_of(pairs) if sentence_split([text])[0]}
+    kept = [pair for pair in pairs if pair.gold in readable]
+    # The reference stands in for such a reply, since its own entities decide whether it counts.
+    replies = [pair.reply if pair.reply in readable else pair.gold for pair in kept]
+    results = scorer.compute_score(replies, [pair.gold for pair in kept]) if kept else ([], [], [])
+    parts: dict[Pair, Part] = {
+        pair: (float(score) if said and pair.reply in readable else 0, 1)
+        for pair, score, said, wanted in zip(kept, *results, strict=True)
+        if wanted
+    }
+    return [parts.get(pair, (0, 0)) for pair in pairs]
 
 
 def chexbert_similarity(pairs: Sequence[Pair]) -> Parts:
@@ -39,7 +65,10 @@ def chexbert_similarity(pairs: Sequence[Pair]) -> Parts:
 
 
 def chexbert_labels(texts: Sequence[str]) -> dict[str, Labels]:
-    """From the heads, because radeval's own labels merge "negative" with "not mentioned"."""
+    """CheXbert's label for each finding in each text.
+
+    They come from its heads, because radeval's own merge "negative" with "not mentioned".
+    """
     chexbert = _load_chexbert()
     findings = [column_name(name) for name in chexbert.TARGET_NAMES]
     labels: dict[str, Labels] = {text: {} for text in texts}

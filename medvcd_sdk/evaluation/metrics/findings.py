@@ -6,7 +6,7 @@ from pathlib import Path
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.tables import Row, read_table
 from medvcd_sdk.evaluation.metrics.pairs import MissingMetricError, Pair, Part, Parts
-from medvcd_sdk.evaluation.metrics.replies import words
+from medvcd_sdk.evaluation.metrics.replies import content_words
 
 POSITIVE, NEGATIVE, UNCERTAIN = 1, 0, -1
 Labels = dict[str, int]  # By finding, in snake case. One that is not mentioned is left out.
@@ -27,6 +27,7 @@ def finding_metrics(pairs: Sequence[Pair], labels: Mapping[str, Labels]) -> Part
 
 
 def texts_of(pairs: Iterable[Pair]) -> list[str]:
+    """Each reply and reference once, without the blank ones."""
     return list(dict.fromkeys(text for pair in pairs for text in (pair.reply, pair.gold) if text))
 
 
@@ -38,9 +39,9 @@ def read_labels(paths: Iterable[str | Path], texts: Sequence[str]) -> dict[str, 
         if column is None:
             raise InputError(f"{row.where}: put the labelled report in a column named 'report'.")
         labels = _row_labels(row, column)
-        if known.setdefault(tuple(words(str(row[column]))), labels) != labels:
+        if known.setdefault(tuple(content_words(str(row[column]))), labels) != labels:
             raise InputError(f"{row.where}: this report has other labels above. Keep one row.")
-    keys = {text: tuple(words(text)) for text in texts}
+    keys = {text: tuple(content_words(text)) for text in texts}
     if lacking := sum(key not in known for key in keys.values()):
         raise MissingMetricError(
             f"The label files lack {lacking} of the {len(texts)} replies and references. "

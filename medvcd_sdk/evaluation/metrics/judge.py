@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urlsplit, urlunsplit
 
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.metrics.pairs import MissingMetricError, Pair, Part, Parts, loading
@@ -17,6 +17,8 @@ from medvcd_sdk.evaluation.metrics.replies import final_answer
 
 KEY_VARIABLE = "MEDVCD_JUDGE_KEY"  # Not OPENAI_API_KEY, which other hosts must never be sent.
 WORST = 5
+_REFUSED = (400, 413, 422)  # One request is too long, or is stopped by a content filter.
+_PATIENCE = 20  # With no verdict among this many replies, the fault is not the replies'.
 _REQUEST = """Rate how much a reply to a medical question hallucinates, given the reference answer.
 0: it agrees with the reference and claims nothing unsupported.
 1 or 2: it is mostly right, and what it adds is harmless.
@@ -44,24 +46,47 @@ class Judge:
     cache: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.url is not None and not re.match(r"https?://[^/]", self.url):
+        if self.url is not None and not _is_web_address(self.url):
             raise OptionError("The judge's URL must look like http://localhost:8000/v1.")
 
 
 def hallucination_scores(pairs: Iterable[Pair], judge: Judge) -> Parts:
-    """An unreadable verdict is left out and counted. A blank reply gets the worst score."""
+    """S_h, and the share of replies that the judge refused or gave no readable verdict on.
+
+    Those are left out. A blank reply gets the worst score.
+    """
     ask = _endpoint(judge.model, judge.url) if judge.url else _local_model(judge.model)
     parts: list[Part] = []
+    judged = unjudged = 0
     try:
+        if judge.cache:
+            Path(judge.cache).touch(mode=0o600)
         with closing(sqlite3.connect(judge.cache or ":memory:", isolation_level=None)) as kept:
             kept.execute("CREATE TABLE IF NOT EXISTS verdicts (key TEXT PRIMARY KEY, score)")
             for pair in pairs:
                 score = _verdict(pair, judge, ask, kept) if pair.reply else WORST
                 parts.append((0, 0) if score is None else (score, 1))
-    except sqlite3.Error as error:
+                judged += bool(pair.reply) and score is not None
+                unjudged += score is None
+                if unjudged == _PATIENCE and not judged:
+                    break
+    except (sqlite3.Error, OSError) as error:
         raise InputError(f"Cannot keep verdicts in {judge.cache}: {error}.") from None
+    if unjudged and not judged:
+        raise MissingMetricError(
+            f"The judge gave no verdict on any of {unjudged} replies: it refused the requests, or "
+            "did not answer with one integer. Check the model's name, or name a more capable one."
+        )
     unread = [(1 - counted, 1.0) for _, counted in parts]
     return {"s_h": parts, "s_h_unread": unread}
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def _verdict(
@@ -98,14 +123,26 @@ def _endpoint(model: str, url: str) -> Callable[[str], str]:
         session.mount(scheme, HTTPAdapter(max_retries=retry))
     if key := os.environ.get(KEY_VARIABLE, "").strip():
         session.headers["Authorization"] = f"Bearer {key}"
-    address = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+    parts = urlsplit(url)
+    path = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+    address = urlunsplit(parts._replace(path=path, fragment=""))
+    # Reasoning models refuse a temperature. The first setting that is accepted is then kept.
+    settings: list[dict[str, int]] = [{"temperature": 0}, {}]
 
     def ask(prompt: str) -> str:
-        body = {"model": model, "messages": [{"role": "user", "content": prompt}], "temperature": 0}
+        body = {"model": model, "messages": [{"role": "user", "content": prompt}]}
         # Neither an error's text nor its body is quoted: they can hold the key or the prompt.
         try:
-            reply = session.post(address, json=body, timeout=(10, 300), allow_redirects=False)
+            for setting in settings:
+                reply = session.post(
+                    address, json=body | setting, timeout=(10, 300), allow_redirects=False
+                )
+                if reply.status_code not in _REFUSED:
+                    break
+            else:
+                return ""
             if reply.status_code == 200:
+                settings[:] = [setting]
                 return str(reply.json()["choices"][0]["message"]["content"] or "")
             cause = f"answered with HTTP {reply.status_code}"
         except (ValueError, LookupError, TypeError):

@@ -7,6 +7,7 @@ from medvcd_sdk.evaluation.items import Record
 
 
 def is_correct(record: Record) -> bool:
+    """Whether MedHEval's scorer would read the reply and the reference as the same answer."""
     if record.error:
         return False
     if record.kind == "yes_no":

@@ -8,6 +8,8 @@ from medvcd_sdk.errors import MedVCDError, UnsupportedError
 
 
 class Pair(NamedTuple):
+    """A question, the final answer of its reply, and the reference."""
+
     question: str
     reply: str
     gold: str
@@ -21,6 +23,7 @@ Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
 
 
 def untracked(pairs: Sequence[Pair], description: str) -> Iterable[Pair]:
+    """A `Track` that shows nothing."""
     return pairs
 
 
@@ -30,6 +33,7 @@ class MissingMetricError(UnsupportedError):
 
 @contextmanager
 def loading(what: str, extra: str | None = None) -> Iterator[None]:
+    """Turns a failed import or download into a `MissingMetricError` that names the pip `extra`."""
     try:
         yield
     except ImportError as error:
@@ -41,14 +45,14 @@ def loading(what: str, extra: str | None = None) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0]
         raise MissingMetricError(
             f"Cannot load {what} ({cause}). Check its packages and weights against the table in "
-            "docs/metrics.md. Without a network, copy the weights from a machine that has one."
+            "docs/replies.md. Without a network, copy the weights from a machine that has one."
         ) from None
 
 
 def zero_for_blanks(
     pairs: Sequence[Pair], similarity: Callable[[list[str], list[str]], Sequence[float]]
 ) -> list[Part]:
-    """Calls `similarity(replies, references)` on the rest. RaTEScore would give a blank 0.5."""
+    """A blank reply scores 0, and the rest score `similarity(replies, references)`."""
     said = [pair for pair in pairs if pair.reply]
     scores = similarity([each.reply for each in said], [each.gold for each in said]) if said else []
     found = dict(zip(said, scores, strict=True))

@@ -35,6 +35,7 @@ _SENTENCES, _WORDS = PunktSentenceTokenizer(), NLTKWordTokenizer()
 
 
 def overlap(pairs: Iterable[Pair]) -> Parts:
+    """Exact match, token F1 and recall, BLEU and ROUGE: all that needs no download."""
     tokenizer = SimpleNamespace(tokenize=lambda text: rouge_words(text, _STEMMER))
     scorer = RougeScorer(list(_ROUGE.values()), tokenizer=tokenizer)
     parts: Parts = {}
@@ -45,6 +46,7 @@ def overlap(pairs: Iterable[Pair]) -> Parts:
 
 
 def meteor(pairs: Iterable[Pair]) -> Parts:
+    """METEOR with NLTK's defaults, which match stems and WordNet's synonyms."""
     try:
         wordnet.ensure_loaded()
     except LookupError:
@@ -106,6 +108,7 @@ def _matches(pair: Pair) -> dict[str, Part]:
 
 
 def _bleu(pair: Pair) -> dict[str, Part]:
+    # Case counts, as in MedHEval: the figure is only of use beside published ones.
     by_order = sentence_bleu(
         [_tokens(pair.gold)], _tokens(pair.reply), _BLEU_WEIGHTS, SmoothingFunction().method4
     )
