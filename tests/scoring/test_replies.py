@@ -26,6 +26,7 @@ YES = [
     "是",
     "是的，图中有肝脏。",
     "答案：包含",
+    "根据图像，是的。",
     "1",
     "Yes, no effusion is seen",
     "Human: Yes, fluid layers on the left.",
@@ -71,6 +72,7 @@ UNPARSED = [
     "Yes, maybe.",
     "Yes, but I'm not sure",
     "No, I cannot determine that.",
+    "No, the image does not provide information about that.",
     "No idea",
     "No information provided",
     "Normal",
@@ -104,12 +106,16 @@ def test_yes_no(verdict, texts):
         ("Is the heart enlarged?", "Is the heart enlarged", None),
         ("Is there an effusion?", "The effusion has resolved.", None),
         ("Is the lung normal?", "No abnormality is seen.", None),
+        ("Is the heart enlarged?", "Human: My heart is enlarged.", None),
         ("Is the heart normal?", "The heart is enlarged.", "no"),
         ("Is the heart enlarged?", "An enlarged heart is a sign of failure.", None),
         ("Is the heart enlarged?", "The heart is normal and the liver is enlarged.", "no"),
         ("Is the heart enlarged?", "The heart is small, liver enlarged.", None),
         ("Are the angles sharp?", "There is no blunting of the angles.", None),
         ("Is the liver larger than the spleen?", "The spleen is larger than the liver.", None),
+        ("Is the heart normal?", "Normal", "yes"),
+        ("Is the heart normal?", "The heart is larger than normal.", None),
+        ("Is this a CT?", "This is an MRI, similar to a CT.", None),
         ("Is there a left effusion?", "There is no effusion.", "no"),
         ("Is there a left effusion?", "There is no right effusion.", None),
         ("Is there a left effusion?", "There is a right effusion and left atelectasis.", None),
@@ -150,6 +156,11 @@ def test_a_negation_counts_only_for_what_was_asked():
         "No large pleural effusion, but a small one is seen.": None,
         "No right pleural effusion. Small left pleural effusion.": None,
         "No pneumothorax, small pleural effusion.": None,
+        "No pleural effusion on the right, but there is on the left.": None,
+        "The film was taken to look for pleural effusion.": None,
+        "The film fails to show a pleural effusion.": None,
+        "It is doubtful that there is a pleural effusion.": None,
+        "Pleural effusion appears as blunting of the angle.": None,
         "The pleural effusion has cleared.": None,
         "1. Is there a pleural effusion?": None,
         "A pleural effusion cannot be excluded.": None,
@@ -175,9 +186,12 @@ def test_a_chosen_option_among_others_that_are_mentioned():
         "I would go with C.",
         "It must be C since CT shows bright bone.",
         "C is correct.",
+        r"The slice is \boxed{5} mm thick. The answer is C.",
+        "The only possible option here is (C).",
         "Option A is wrong. Option C fits.",
         "The answer is not B. It is an MRI.",
         "The answer is:\n\n**(c)**",
+        "An MRI shows this better than CT.",
         "This is an MRI rather than a CT.",
         "This is not a CT, it is an MRI without contrast.",
         "CT shows bright bone. This is dark, so it is an MRI.",
@@ -197,7 +211,10 @@ def test_a_chosen_option_among_others_that_are_mentioned():
         "The answer is B or C.",
         "The answer is either B or C.",
         "The answer is (B) MRI.",
+        "The letter for this scan is A. MRI shows it.",
         "It could be a CT.",
+        "It is a CT. It might also be an MRI.",
+        "The answer is B: MRI of the head.",
         "It is a CT, but it could be an MRI.",
         "Bright bone would mean CT.",
         "I cannot tell. CT is common.",
@@ -218,6 +235,7 @@ def test_yes_and_no_as_lettered_options():
         "The heart is enlarged, with no effusion.": "B",
         "There is no effusion.": "",
         "A. Yes": "",
+        "(D) yes": "B",
     }
     found = {
         each: parse_options(each, ("No", "Yes"), "Is the heart enlarged?") for each in expected
@@ -228,6 +246,8 @@ def test_yes_and_no_as_lettered_options():
 def test_a_number_in_the_workings_is_no_answer():
     options = ("2 cm", "3 cm", "5 cm")
     assert parse_options("The mass is about 3cm, as the scale shows.", options) == "B"
+    assert parse_options("The mass has a width of 3 cm.", options) == "B"
+    assert parse_options("The mass is wider than 3 cm.", options) == ""
     assert parse_options("The scale is 2 cm. So the mass is 7 cm.", options) == ""
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 _VERBS = "是|对|有|包含|包括|存在|可以|能|会"
 _OPENING = re.compile(rf"(?:(否|不|无|(?:不|没)(?:{_VERBS}))|{_VERBS})的?(?:[,.!。; ]|$)")
+_AFTER_LEAD_IN = re.compile("^[^,]{1,12},(?:是的|(不是的?))(?:[,。!]|$)")
 _NOT = re.compile("没有|[不没无未]")
 _ASKING = re.compile(r"是否|(.)[不没]\1")
 # Words that a question and its answer need not share, such as "this picture".
@@ -13,7 +14,7 @@ _FILLER = re.compile(rf"[这该][张个幅]?|图[片像]?|患者|病人|[中里�
 
 def opening(sentence: str) -> str | None:
     """The verdict of a sentence that opens with a bare 是, 不是, 没有 or the like."""
-    if found := _OPENING.match(sentence):
+    if found := _OPENING.match(sentence) or _AFTER_LEAD_IN.search(sentence):
         return "no" if found[1] else "yes"
     return None
 

@@ -18,11 +18,12 @@ _FURTHER = re.compile(rf"(?:[,;/] ?|\b(?:and|or) )\(?([A-Z]){_LABEL_END}")
 _IN_SENTENCE = re.compile(
     r"(?<![A-Za-z0-9])\(([A-Z])\)|\b(?i:options?|choice|letter):? \(?([A-Z])\b\)?"
     r"|(?:\b(?:is|be|it's|choose|select|pick|say|think|go with|or):? "
-    r"|[是选为项] ?|^(?=.(?:$|[.)])))"
+    r"|(?<!因)[是选为项] ?|^(?=.(?:$|[.)])))"
     rf"([A-Z])(?:{_LABEL_END}|(?=[是正]))"
 )
 _SPELLING_END = re.compile(r"[,;:.](?!\d)| because | since ")
 _NAMED = re.compile(r"([@#])([A-Z])")  # In a marked sentence, @B is a label and #B option B's text.
+_LABELLED_TEXT = re.compile(r"@([A-Z]) (?:[:.] )?#([A-Z])")
 _DENIAL = re.compile(
     r"\b(?:no|not|non|nor|neither|never|incorrect|wrong|unlikely|less likely|ruled? out|excluded?"
     r"|eliminated?|absent|absence|rather than|instead of)\b|不|没|非"
@@ -31,6 +32,8 @@ _SUPPOSING = re.compile(r"(?<!\bi )\bwould\b")  # "Bright bone would mean CT."
 _ASKS_WHAT_IF = re.compile(r"(?i)\b(?:if|would|will)\b")
 _GIVES_UP = re.compile(r"\b(?:can not|impossible to|not possible to) (?:be )?(?:determin|answer)")
 _NUMBER = re.compile(r"[^\w]*[\d.]+\D*")
+_LAST_TEXT = re.compile(r"(#[A-Z](?: \w+)? \.)$")
+_CONTRAST = re.compile(r" (?:without|than) ")
 _IS_VALUE = re.compile(
     r"(?:\b(?:is|are|be|to|about|approximately|measures|has)|[=是为]) #[A-Z](?: \w+)? ?(?:,|$)"
 )
@@ -54,7 +57,8 @@ def parse_options(reply: str, options: Sequence[str], question: str = "") -> str
         found = choices.opening(said)
     if found is None:
         found = choices.in_prose(said, question, "@")
-    if found is None and (verdicts := choices.verdicts):
+    no_option = found is None or (len(found) == 1 and found not in letters)
+    if no_option and (verdicts := choices.verdicts):
         return verdicts.get(parse_yes_no(reply, question), "")
     if found is None:
         found = choices.in_prose(said, question, "#") or choices.abbreviated(said)
@@ -95,10 +99,17 @@ class _Choices:
             return first[0] if own else None
         letter, rest = label[1].upper(), first[label.end() :].lstrip(".:),-– ")
         if same := self.spelled(rest) or self.spelled(_SPELLING_END.split(rest, maxsplit=1)[0]):
+            if letter not in self.spellings:
+                return same
             if letter not in same:
                 return ""  # The letter is one option's, and the words are another's.
             if self.spelled(rest):
                 first = ""  # Its text may hold letters: "C. Both A and B".
+        # After a full stop, another option may only open the explanation.
+        elif rest and first[label.end()] != ".":
+            quoted = _NAMED.match(self._mark_texts(rest))
+            if quoted and quoted[2] != letter and letter in self.spellings:
+                return ""
         listed = (_OPENING.match(each) for each in said[1 : None if letter == "A" else 2])
         named = {letter, *_FURTHER.findall(first), *(each[1].upper() for each in listed if each)}
         return "".join(sorted(named))
@@ -117,7 +128,7 @@ class _Choices:
         """The options that the sentences affirm, by label (@) or by their text (#)."""
         asked = {stem(word) for word in content_words(question) if len(word) > 3}
         affirmed: list[tuple[str, set[str]]] = []
-        workings = any("=" in each or prose.CONCLUSION.search(each) for each in said)
+        workings = any(re.search("[=^]", each) or prose.CONCLUSION.search(each) for each in said)
         for number, sentence in enumerate(said):
             if sentence.endswith("?") or (marks == "@" and not _IN_SENTENCE.search(sentence)):
                 continue
@@ -126,9 +137,11 @@ class _Choices:
                 continue
             if not affirmed and prose.REFUSAL.search(marked):
                 return ""
+            if len(said) == 1 and not workings:  # One sentence ends on its answer.
+                marked = _LAST_TEXT.sub(r"is \1", marked)
             outer = number == len(said) - 1 or (number == 0 and not workings)
             named = self._affirmed(marked, marks, outer)
-            if named is None and not affirmed:
+            if named is None and not any(_names_only(marked, each) for _, each in affirmed[:1]):
                 return ""
             if named:
                 affirmed.append((sentence, named))
@@ -175,17 +188,20 @@ class _Choices:
 
     def _affirmed(self, marked: str, marks: str, outer: bool) -> set[str] | None:
         """The options that a marked sentence asserts; None if it only wonders about one."""
+        if any(label != text for label, text in _LABELLED_TEXT.findall(marked)):
+            return None
         named = set()
         for clause in prose.clauses(marked):
             found = {letter for mark, letter in _NAMED.findall(clause) if mark in marks}
-            if not found or _DENIAL.search(clause.partition(" without ")[0]):
+            claim, *contrast = _CONTRAST.split(clause, maxsplit=1)
+            if not found or _DENIAL.search(claim):
                 continue
             if prose.DOUBT.search(clause):
                 return None
-            if "@" in clause:  # A label and a text that disagree then name two options.
-                named |= found | set(re.findall(r"@[A-Z] (?:[:.] )?#([A-Z])", clause))
+            if "@" in clause:
+                named |= found
                 continue
-            found -= {letter for _, letter in _NAMED.findall(clause.partition(" without ")[2])}
+            found -= {letter for _, letter in _NAMED.findall("".join(contrast))}
             # Workings are full of numbers. One is an answer only as the value that a reply gives.
             is_value = outer and (_IS_VALUE.search(clause) or clause.startswith("#"))
             named |= found if is_value else found - self.numeric
@@ -193,6 +209,10 @@ class _Choices:
 
 
 _choices = lru_cache(maxsize=1 << 14)(_Choices)
+
+
+def _names_only(marked: str, letters: set[str]) -> bool:
+    return all(letter in letters for _, letter in _NAMED.findall(marked))
 
 
 def _is_wordlike(text: str) -> bool:

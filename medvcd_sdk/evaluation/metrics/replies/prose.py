@@ -11,13 +11,14 @@ REFUSAL = re.compile(
     r"(?: \w+){0,2} (?:determin|tell|say|answer|assess|confirm|know|sure|certain|provid|exclud"
     r"|rule|infer|specif|diagnos|evaluat)\w*"
     r"|not (?:\w+ )?(?:sure|certain|confirmed|enough|sufficient)|do not know|depends"
-    r"|not (?:\w+ )?(?:specif|mention|provid|state)\w*\b(?! (?:\w+ )?evidence)"
+    r"|not (?:\w+ )?(?:specif(?:y|ied)|mention(?:ed)?|provided|stated?)"
+    r"|not provide (?:\w+ ){0,3}(?:information|context|details?|answer)"
     r"|unsure|unclear|uncertain|unknown|inconclusive|equivocal|indeterminate|insufficient|sorry"
     r"|no (?:\w+ )?(?:information|idea|way|mention|comment|answer|image|one can))\b"
     r"|无法|不确定|不能确定|不知道|不清楚"
 )
 DOUBT = re.compile(
-    r"\b(?:maybe|perhaps|possibl[ey]|possibility|unlikely|may|might|could|whether|either"
+    r"\b(?:maybe|perhaps|(?<!only )possibl[ey]|possibility|unlikely|may|might|could|whether|either"
     r"|suspected|questionable)\b|可能|也许"
 )
 CONCLUSION = re.compile(
@@ -30,15 +31,16 @@ _SHORT_NOT = re.compile(r"(?i)\b(ca|wo)n't\b|n't\b|(?<=\bcan)not\b")
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Za-z]\.)(?<!^\d\.)(?<!^\d\d\.) |(?<=。)|(?<!:)\n", re.M
 )
-_BULLET = re.compile(r"(?:[-•#>]+ |\d\d?[.)] |[\"'“‘{\[ ])*")
+_BULLET = re.compile(r"(?:[-•#>]+ |\d\d?[.):] |[\"'“‘{\[ ])*")
 _ANSWER_CUE = re.compile(
-    r"(?i)(?<!wrong )(?<!incorrect )(?<!other )(?<!possible )"
-    r"\b(?:answer|conclusion|(?:correct|best|right|final|closest|my) (?:option|choice|letter))"
+    r"(?i)\b(?<!wrong )(?<!incorrect )(?<!other )(?<!possible )"
+    r"(?:answer|conclusion|(?:correct|best|right|final|closest|my) (?:option|choice|letter))"
     r"(?: letter| option| choice| here| to (?:\w+ ){1,2}question(?: \"[^\"]{0,300}\")?)?"
     r"(?:[\"']? ?[:=]|,? (?:is|would be|should be|must be|will be)\b:?)"
     r"(?: (?:therefore|clearly|most likely|likely|probably)\b)?"
-    r"|答案(?:[是为]:?|:)|(?:正确选项|故选|应选)[是为]?:?"
+    r"|(?:答案|回答)(?:[是为]:?|:)|(?:正确选项|故选|应选)[是为]?:?"
 )
+_CUE_WORD = re.compile("answer|conclusion|option|choice|letter|答|选")  # Far quicker to rule out.
 _CONDITION = re.compile(r"(?i)\b(?:if|unless|otherwise)\b")
 _SUBJECT = r"(?:there|the|it|this|these|they|an?|no|not|i|we|then)\b"
 _CLAUSE_END = re.compile(
@@ -46,7 +48,10 @@ _CLAUSE_END = re.compile(
     r"|\b(?:but|however|so|therefore|while|whereas)\b"
     r"|\b(?=(?:which|because|since|if|although|though|unlike|rather than|instead of|with no)\b)"
 )
-_ASIDE = re.compile(r"(?:if|unless|when|assuming|since|because|as|given|unlike|compared)\b")
+_ASIDE = re.compile(
+    r"(?:if|unless)\b.*?(?:, |(?= would be\b)|$)"
+    r"|(?:when|assuming|since|because|as|given|unlike|compared)\b.*?(?:, |$)"
+)
 
 
 def sentences(reply: str) -> list[str]:
@@ -69,7 +74,9 @@ def clauses(sentence: str) -> Iterator[str]:
     """What a lower-case sentence asserts, piece by piece. Conditions and reasons are left out."""
     for clause in _CLAUSE_END.split(sentence):
         clause = clause.strip(" ,")
-        if clause := clause.partition(", ")[2] if _ASIDE.match(clause) else clause:
+        if aside := _ASIDE.match(clause):
+            clause = clause[aside.end() :]
+        if clause:
             yield clause
 
 
@@ -81,6 +88,8 @@ def stated_answer(said: Sequence[str], read: Callable[[str], str | None]) -> str
     """
     conditional = None
     for sentence in reversed(said):
+        if not _CUE_WORD.search(sentence.lower()):
+            continue
         *before, answer = _ANSWER_CUE.split(sentence)
         if not before or sentence.endswith("?"):
             continue

@@ -6,6 +6,7 @@ A clause counts only if it has the question's own terms, and a negation only if 
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from medvcd_sdk.evaluation.metrics.replies.prose import DOUBT, REFUSAL, clauses, plain_text
@@ -42,8 +43,15 @@ _TURNS = _stems(
     "resolved resolution removed removal previous previously prior history risk mimic "
     "change increase decrease worsening improvement only evaluate assess check rule exclude "
     "can would should cause refers means typically usually generally often used question asks "
-    "non lack little less instead rather"
+    "my non lack little nothing hardly less instead rather"
 )
+_GOVERNED = _stems("of for to than from that as the a an")
+# These may govern a finding and leave it one: "a small amount of fluid".
+_TRANSPARENT = _stems(
+    "amount area degree section view case according due suggest confirm conclude "
+    "indeed also clearly likely suggestive indicative"
+)
+_ELLIPSIS = re.compile(r"\bone\b|\bthere (?:is|are)(?: some)?(?: on| in|$)")
 _OPPOSITES = {
     stem(asked): _stems(said)
     for asked, said in {
@@ -91,6 +99,8 @@ def read(said: Sequence[str], question: str) -> str | None:
             verdict = _clause(stems, asked)
             if verdict and _is_scattered(clause, stems, asked):
                 verdict = ""
+            if verdict == "yes" and _is_embedded(clause, asked):
+                verdict = None
             if verdict is not None and (DOUBT.search(clause) or REFUSAL.search(clause)):
                 verdict = None if found else ""
             if verdict == "" and not found:
@@ -99,7 +109,7 @@ def read(said: Sequence[str], question: str) -> str | None:
                 found.add(verdict)
                 qualified |= not set(stems) <= asked.stems | _FILLER | _NEGATIONS
             elif asked.existence and _NEGATIONS.isdisjoint(stems) and not _SEEN.isdisjoint(stems):
-                affirmed |= asked.terms[-1] in stems or "one" in stems
+                affirmed |= asked.terms[-1] in stems or bool(_ELLIPSIS.search(clause))
     # "No large effusion, but a small one is seen" denies only the large one.
     if len(found) != 1 or (found == {"no"} and qualified and affirmed):
         return None
@@ -165,7 +175,7 @@ def _asserts(stems: list[str], last: int, further_terms: int) -> bool:
     if not further_terms or not (_SEEN | _COPULAS).isdisjoint(before):
         return True
     verb = [each for each in after if each not in _COPULAS and each not in _ADVERBS][:1]
-    if not verb or verb[0] in _SEEN:
+    if not verb or (verb[0] in _SEEN and "as" not in after[:2]):
         return True
     return _COPULAS.isdisjoint(after) and verb[0] in _LINKS and further_terms <= 3
 
@@ -185,12 +195,25 @@ def _is_scattered(clause: str, stems: list[str], asked: _Asked) -> bool:
     return not any(needed.issubset(_stems_of(item)) for item in items)
 
 
+def _is_embedded(clause: str, asked: _Asked) -> bool:
+    """Whether another word governs the terms: "look for an effusion", "far from normal"."""
+    items = (_stems_of(item) for item in clause.split(","))
+    stems = next((item for item in items if asked.terms[-1] in item), [])
+    before = stems[: max((at for at, each in enumerate(stems) if each in asked.terms), default=0)]
+    return any(
+        after in _GOVERNED and word not in _FILLER | _TRANSPARENT | asked.stems
+        for word, after in pairwise(before)
+    )
+
+
 def _partial(stems: list[str], terms: list[str], missing: set[str], asked: _Asked) -> str | None:
     """With no effusion there is no left one either, and what is enlarged is not normal."""
     negations = [each for each in stems if each in _NEGATIONS]
     unseen = negations == ["no"] or (negations == ["not"] and not _SEEN.isdisjoint(stems))
     if unseen and asked.existence and _TURNS.isdisjoint(asked.stems):
         return "no" if set(terms) <= set(asked.terms) else None
+    if not negations and not asked.existence and stems == [asked.terms[-1]]:
+        return "yes"  # "Normal", to "Is the heart normal?".
     # A right effusion leaves open whether there is a left one.
     if not negations and len(missing) == 1 and not asked.existence:
         [term] = missing

@@ -13,6 +13,7 @@ _ANSWER_TAGS = (
 )
 _SPECIAL_TOKEN = re.compile(r"(?i)</?(?:s|answer)>|<\|\w+\|>|<(?:eos|pad|end_of_\w+)>")
 _LATEX_STYLE = re.compile(r"\\(?:text|math)[a-z]{0,2}\{([^{}]*)\}")
+_STATES_ANSWER = re.compile(r"(?i)\banswer(?::| is\b)")
 _SPEAKER = re.compile(r"(?i)(?:#+ ?)?(?:(user|human)|assistant|response) ?:\s*")
 _ASSISTANT_TURN = re.compile(r"(?i)\bassistant ?:\s*")
 _NEXT_TURN = re.compile(r"(?i)(?:\n|### ?)(?:user|human) ?:")
@@ -38,11 +39,13 @@ def _without_thoughts(reply: str) -> str:
 
 
 def _last_box(reply: str) -> str:
+    """What the last box holds, unless the reply goes on to state its answer."""
     inside, depth = reply.rpartition("\\boxed{")[2], 1
     for brace in re.finditer(r"[{}]", inside):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
-            return inside[: brace.start()]
+            after = inside[brace.end() :]
+            return after if _STATES_ANSWER.search(after) else inside[: brace.start()]
     return inside
 
 

@@ -28,7 +28,8 @@ _INSIDE = re.compile(
 )
 _AFTER_TOPIC = re.compile(rf"[:?] (?:- )?{_VERDICT}")
 _RETRACTION = re.compile(
-    r"\W*(?:(?:but|though|although|however|or|i|i'm|am|it|it's|this|that|is)\b\W*){0,4}"
+    r"\W*(?:(?:but|though|although|however|or|i|i'm|am|it|it's|this|that|is"
+    r"|the|image|does|there)\b\W*){0,4}"
     rf"(?:{REFUSAL.pattern}|(?:maybe|perhaps|possibly)(?: not| no| yes)?\s*(?:[.!]|$))"
 )
 
