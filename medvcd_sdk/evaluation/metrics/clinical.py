@@ -40,10 +40,11 @@ def _ratescore(pairs: Sequence[Pair]) -> list[Part]:
     # radeval drops a text such as "CT", and would then pair each later reply with another's
     # reference.
     readable = {text for text in texts_of(pairs) if sentence_split([text])[0]}
-    kept = [pair for pair in pairs if pair.gold in readable]
+    if not (kept := [pair for pair in pairs if pair.gold in readable]):
+        return [(0, 0)] * len(pairs)
     # The reference stands in for such a reply, since its own entities decide whether it counts.
     replies = [pair.reply if pair.reply in readable else pair.gold for pair in kept]
-    results = scorer.compute_score(replies, [pair.gold for pair in kept]) if kept else ([], [], [])
+    results = scorer.compute_score(replies, [pair.gold for pair in kept])
     parts: dict[Pair, Part] = {
         pair: (float(score) if said and pair.reply in readable else 0, 1)
         for pair, score, said, wanted in zip(kept, *results, strict=True)

@@ -88,7 +88,9 @@ class _Asked(NamedTuple):
 
 def read(said: Sequence[str], question: str) -> str | None:
     """The verdict, if the clauses about the question agree, with no doubt before them."""
-    asked, found, qualified, affirmed = _asked(question), set(), False, False
+    asked = _asked(question)
+    found: set[str] = set()
+    qualified = affirmed = False
     for sentence in said:
         if not found and REFUSAL.search(sentence):
             return None
