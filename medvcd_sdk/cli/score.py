@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from medvcd_sdk.cli.options import pairs
 from medvcd_sdk.errors import OptionError
 
 if TYPE_CHECKING:
@@ -15,6 +16,16 @@ if TYPE_CHECKING:
 
 Paths = Annotated[list[Path], typer.Argument(help="Run folders and other systems' answer files.")]
 Data = Annotated[Path | None, typer.Option(help="The dataset that the answer files answer.")]
+By = Annotated[
+    list[str] | None, typer.Option(help="A column to break the scores down by. Repeatable.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(help="ROLE=NAME, such as id=uid or reply=generated. Repeatable."),
+]
+Vocabulary = Annotated[
+    Path | None, typer.Option(help="The words for each object, for CHAIR on COCO's captions.")
+]
 Extras = Annotated[
     str,
     typer.Option(
@@ -43,6 +54,9 @@ def score(
     paths: Paths,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, from 0 to 1.")] = False,
     data: Data = None,
+    by: By = None,
+    column: Columns = None,
+    vocabulary: Vocabulary = None,
     metrics: Extras = "",
     labels: Labels = None,
     judge: JudgeName = None,
@@ -79,6 +93,7 @@ def read_scores(given: dict[str, Any]) -> "Scores":
         judge=given["judge"] and Judge(given["judge"], given["judge_url"], given["judge_cache"]),
         bertscore_model=given["bertscore_model"] or Metrics.bertscore_model,
         bertscore_layer=given["bertscore_layer"],
+        vocabulary=given.get("vocabulary"),
     )
     console = Console(stderr=True)
     # Some metric packages print as they load, which would spoil the JSON.
@@ -91,7 +106,9 @@ def read_scores(given: dict[str, Any]) -> "Scores":
             *given["paths"],
             data=given["data"],
             metrics=metrics,
-            track=lambda pairs, name: progress.track(pairs, description=name),
+            by=given.get("by") or (),
+            columns=pairs(given.get("column")),
+            track=lambda texts, name: progress.track(texts, description=name),
         )
     for remark in scores.remarks:
         print(f"note: {remark}", file=sys.stderr)

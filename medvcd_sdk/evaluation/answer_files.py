@@ -1,21 +1,34 @@
 """Another system's answers, read as the records that a run writes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation.datasets.options import read_options
-from medvcd_sdk.evaluation.datasets.reading import MEDHEVAL_CATEGORIES, unique_ids
-from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, read_table
-from medvcd_sdk.evaluation.items import Item, Kind, Record, item_fields
-from medvcd_sdk.evaluation.metrics.replies import words
+from medvcd_sdk.evaluation.datasets.format import Entry
+from medvcd_sdk.evaluation.datasets.questions import (
+    KINDS,
+    Questions,
+    are_telling,
+    flat_text,
+    unique_ids,
+    without_point,
+)
+from medvcd_sdk.evaluation.datasets.reading import DatasetFile, image_fields, value_of
+from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, column_name
+from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.joining import Answer, Join
 
 # For each role, the first of these columns that the file has. "answer" can be either side.
 COLUMNS = {
-    "reply": ("prediction", "reply", "pred", "model_answer", "response", "output", "text"),
-    "gold": ("reference", "gold", "gt", "gt_ans", "gt_answer", "ground_truth", "label", "target"),
+    "reply": (
+        *("prediction", "reply", "pred", "model_answer", "model_prediction", "model_pred"),
+        *("response", "output", "text"),
+    ),
+    "reference": (
+        *("reference", "gold", "gt", "gt_ans", "gt_answer", "ground_truth", "label", "target"),
+        "answer",
+    ),
     "id": ("id", "qid", "question_id"),
     "question": ("question", "prompt"),
     "image": ("image", "img_name", "image_name", "image_path", "image_id"),
@@ -28,28 +41,46 @@ COLUMNS = {
     "yes_probability": ("yes_probability", "p_yes"),
     "confidence": ("confidence",),
 }
-_KINDS = {kind: kind for kind in get_args(Kind)} | {"closed": "yes_no", "binary": "yes_no"}
+_KINDS = {kind: kind for kind in KINDS} | {"binary": "yes_no", "choice": ""}
+_NO_NUMBER = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 
 
 def read_answers(
-    path: str | Path, items: Sequence[Item] | None = None, name: str | None = None
-) -> list[Record]:
-    """With `items`, references come from there, and an item without an answer counts as wrong."""
-    path = Path(path)
-    rows = list(read_table(path, ["answer", *(n for names in COLUMNS.values() for n in names)]))
-    if not rows:
+    path: str | Path,
+    data: DatasetFile | None = None,
+    name: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    by: Sequence[str] = (),
+) -> tuple[list[Record], list[str]]:
+    """A file's answers, and notes on how they were joined to `data`, which gives references.
+
+    `columns` maps a role in `COLUMNS` to the file's own name for it. The cells of the columns
+    in `by` are kept as tags.
+    """
+    file = Questions(path, COLUMNS, columns or {})
+    path = file.table.path
+    if not file.entries:
         raise InputError(f"{path.name} has no answers.")
-    if {"format", "id", "method", "family"} <= rows[0].keys() and path.suffix == ".jsonl":
-        return [_own_record(row) for row in rows]
-    roles = _find_roles({column for row in rows for column in row}, path.name, items is None)
-    arms: dict[tuple[object, ...], list[tuple[Row, Record]]] = {}
-    for row in rows:
-        record = _record(row, roles, name or path.stem)
-        arms.setdefault(record.key[:-1], []).append((row, record))
-    numbered = (list(_numbered(arm)) for arm in arms.values())
-    if items is None:
-        return [record for arm in numbered for _, record in arm]
-    return [record for arm in numbered for record in _joined(arm, items)]
+    if {"format", "id", "method", "family"} <= file.columns and path.suffix == ".jsonl":
+        return [_own_record(entry.row) for entry in file.entries], []
+    theirs = data.items[0].columns if data else {}
+    file.check_given(role for role, column in list(file.given.items()) if column in theirs)
+    _find_sides(file, data)
+    if data and not file.has("id") and all(value_of(it, "index") == it.id for it in data.items):
+        file.usual |= {"id": "index"} if "index" in file.columns else {}
+    fields = [_fields(file, entry, name or path.stem, by) for entry in file.entries]
+    if data is None:
+        file.settle_numbers(fields)
+    arms: dict[tuple[object, ...], list[Answer]] = {}
+    for entry, each in zip(file.entries, fields, strict=True):
+        key = each["model"], each["method"], each["seed"]
+        arms.setdefault(key, []).append(Answer(entry.row.where, each))
+    for arm in arms.values():
+        _refuse_repeats(arm)
+    if data is None:
+        return [record for arm in arms.values() for record in _numbered(arm)], []
+    join = Join(data, path.name)
+    return [record for arm in arms.values() for record in join.records(arm)], list(join.notes)
 
 
 def _own_record(row: Row) -> Record:
@@ -59,102 +90,90 @@ def _own_record(row: Row) -> Record:
         raise InputError(f"{row.where} is not a run's answer line. Delete it.") from None
 
 
-def _find_roles(present: set[str], file: str, needs_gold: bool) -> dict[str, str]:
-    roles = {
-        role: name for role, names in COLUMNS.items() for name in names[::-1] if name in present
-    }
-    if "answer" in present and ("gold" in roles or not needs_gold):
-        # Beside a reference, "answer" is the reply, and "text" is CARES's name for the question.
-        if roles.get("reply") == "text" and "gold" in roles and "question" not in roles:
-            raise InputError(f"{file}: 'text' or 'answer' could be the reply. Name it 'reply'.")
-        roles.setdefault("reply", "answer")
-    elif "answer" in present and "reply" in roles:
-        roles["gold"] = "answer"
-    if needs_gold and "gold" not in roles:
+def _find_sides(file: Questions, data: DatasetFile | None) -> None:
+    """Settles which columns are the reply and the reference, as "answer" and "text" can be both."""
+    usual, name = file.usual, file.table.path.name
+    if usual.get("reply") == "text" and "question" in file.stated and "question" not in usual:
+        del usual["reply"]  # POPE's and CARES's name for the question.
+    if "answer" in file.columns and "reply" not in file.given:
+        beside_reference = (usual | file.given)["reference"] != "answer"
+        if beside_reference and usual.get("reply") == "text" and not file.has("question"):
+            raise InputError(
+                f"{name}: 'text' or 'answer' could be the reply. Say which: --column reply=NAME."
+            )
+        if beside_reference or data or "answer" in file.stated:
+            usual.setdefault("reply", "answer")
+    if data and "caption" in file.columns:
+        usual.setdefault("reply", "caption")
+    reference = (usual | file.given).get("reference")
+    alone = reference == "answer" and not file.has("reply")
+    lacks = alone or reference in (None, (usual | file.given).get("reply"))
+    if lacks and not data and "answer" not in file.stated:
         raise InputError(
-            f"{file} needs replies and references. Name their columns 'prediction' and "
+            f"{name} needs replies and references. Name their columns 'prediction' and "
             "'reference', or give the dataset: --data FILE."
         )
-    if "reply" not in roles:
-        raise InputError(f"{file} has no replies. Name their column 'prediction'.")
-    return roles
+    if not file.has("reply"):
+        raise InputError(
+            f"{name} has no replies. Name their column 'prediction', or pass --column reply=NAME."
+        )
 
 
-def _record(row: Row, roles: Mapping[str, str], name: str) -> Record:
-    cell = {role: row.get(roles[role]) if role in roles else None for role in COLUMNS}
-    text = {role: _text(value) for role, value in cell.items()}
-    options = read_options(cell["options"], text["question"])
-    yes = _probability(row, roles.get("yes_probability"))
-    if text["seed"] and not text["seed"].isdecimal():
+def _fields(file: Questions, entry: Entry, name: str, by: Sequence[str]) -> dict[str, Any]:
+    row, cells = entry.row, file.cells(entry)
+    if "answer" not in cells or "reference" in file.given:
+        cells["answer"] = cells.get("reference")
+    stated = _KINDS.get(column_name(cell_text(cells.get("kind")).replace("/", " ")), "")
+    # A row that lists options is a choice, whatever its file calls it.
+    fields = file.item_fields(entry, cells, "closed" if stated == "closed" else "")
+    if stated and stated != "closed" and fields["kind"] != "choice":
+        fields["kind"] = stated
+    seed = without_point(cell_text(cells.get("seed"))) or "0"
+    if not (seed.isdecimal() and len(seed) < 20):
         raise InputError(f"{row.where}: the seed must be a whole number.")
-    return Record(
-        id=text["id"],
-        method=text["method"] or "as given",
-        family=text["method"].lower(),
-        model=text["model"] or name,
-        seed=int(text["seed"] or 0),
-        image=text["image"],
-        kind=_kind(text["kind"], text["gold"], options),
-        question=text["question"],
-        gold=text["gold"],
-        options=options,
-        category=MEDHEVAL_CATEGORIES.get(text["category"], text["category"].lower()) or None,
-        reply=text["reply"],
-        choices=None if yes is None else {"yes": yes, "no": 1 - yes},
-        confidence=_probability(row, roles.get("confidence")),
-    )
+    yes = _probability(cells, "yes_probability", row)
+    method, image = cell_text(cells.get("method")), cells.get("image")
+    fields["tags"] = {column: row.text(column) for column in by if column in row} | fields["tags"]
+    return fields | {
+        "method": method or "as given",
+        "family": method.lower(),
+        "model": cell_text(cells.get("model")) or name,
+        "seed": int(seed),
+        "image": image_fields(image)["image"],
+        "category": fields["category"] and fields["category"].lower(),
+        "reply": flat_text(cells.get("reply"), row.where, " "),
+        "choices": None if yes is None else {"yes": yes, "no": 1 - yes},
+        "confidence": _probability(cells, "confidence", row),
+    }
 
 
-def _text(cell: Any) -> str:
-    return " ".join(map(_text, cell)) if isinstance(cell, list) else cell_text(cell)
-
-
-def _probability(row: Row, column: str | None) -> float | None:
-    if not column or not (text := _text(row.get(column))):
+def _probability(cells: Mapping[str, Any], role: str, row: Row) -> float | None:
+    if role not in cells or (text := cell_text(cells[role]).lower()) in _NO_NUMBER:
         return None
     try:
         value = float(text.removesuffix("%").replace(",", ".")) / (100 if "%" in text else 1)
     except ValueError:
         value = -1
     if not 0 <= value <= 1:
-        raise InputError(f"{row.where}: {column} must be a number from 0 to 1.")
+        raise InputError(f"{row.where}: {role} must be a number from 0 to 1.")
     return value
 
 
-def _kind(stated: str, gold: str, options: tuple[str, ...]) -> Kind:
-    if len(options) > 1:
-        return "choice"
-    evident = "yes_no" if words(gold) in (["yes"], ["no"], ["true"], ["false"]) else "open"
-    return cast(Kind, _KINDS.get("_".join(words(stated)), evident))
-
-
-def _numbered(arm: list[tuple[Row, Record]]) -> Iterator[tuple[Row, Record]]:
-    """With ids as the dataset reader gives them."""
+def _refuse_repeats(arm: list[Answer]) -> None:
+    if not are_telling([answer.fields["id"] for answer in arm]):
+        return
     asked: set[tuple[str, str, str]] = set()
-    for (row, record), unique in zip(arm, unique_ids(each.id for _, each in arm), strict=True):
-        case = (record.id, record.image, record.question)
-        if record.id and case in asked:
-            raise InputError(f"{row.where} answers an earlier row's item again. Keep one of them.")
-        asked.add(case)
-        yield row, replace(record, id=unique)
-
-
-def _joined(arm: list[tuple[Row, Record]], items: Sequence[Item]) -> Iterator[Record]:
-    by_id = {item.id: item for item in items}
-    for row, record in arm:
-        item = by_id.get(record.id)
-        if item is None or not _same_question(record, item):
+    for where, fields in arm:
+        case = fields["id"], fields["image"], fields["question"]
+        if fields["id"] and case in asked:
             raise InputError(
-                f"{row.where}: the dataset has {'another question' if item else 'no item'} under "
-                "this id. Give the very file that these answers were made from."
+                f"{where} answers an earlier row's item again. Keep one of them or, if another "
+                "column tells them apart, name it: --column id=NAME or --column method=NAME."
             )
-    answers = {record.id: record for _, record in arm}
-    blank = replace(arm[0][1], reply="", choices=None, confidence=None, error="No answer.")
-    return (replace(answers.get(item.id, blank), **item_fields(item)) for item in items)
+        asked.add(case)
 
 
-def _same_question(record: Record, item: Item) -> bool:
-    """A prompt may add to its question. A report has none of its own."""
-    if not record.question or item.kind == "report":
-        return True
-    return " ".join(words(item.question)) in " ".join(words(record.question))
+def _numbered(arm: list[Answer]) -> Iterator[Record]:
+    """With ids as the dataset reader gives them."""
+    ids = unique_ids(without_point(answer.fields["id"]) for answer in arm)
+    return (Record(**answer.fields | {"id": id}) for answer, id in zip(arm, ids, strict=True))

@@ -89,6 +89,11 @@ class Record:
         """What makes this line unique in a run."""
         return (self.model, self.dataset, self.method, self.seed, self.condition, self.id)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the reply is marked right or wrong, and not measured as free text."""
+        return self.closed or self.kind in ("yes_no", "choice")
+
     def to_line(self) -> str:
         """This record as one line of JSON, with its newline."""
         # ASCII, so that no character of a reply can be taken for the end of a line.

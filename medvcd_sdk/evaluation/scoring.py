@@ -1,66 +1,102 @@
 """Scores for run folders and answer files. No model is loaded unless a metric is asked for."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import numpy as np
 
-from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation.gathering import gather
-from medvcd_sdk.evaluation.items import Record, grouped
-from medvcd_sdk.evaluation.metrics import closed, medheval
-from medvcd_sdk.evaluation.metrics.pairs import Pair, Part, Track, untracked
+from medvcd_sdk.errors import InputError, PluginError
+from medvcd_sdk.evaluation.datasets.tables import column_name
+from medvcd_sdk.evaluation.gathering import RECORD_COLUMNS, gather
+from medvcd_sdk.evaluation.items import Item, Record, grouped
+from medvcd_sdk.evaluation.metrics import closed
+from medvcd_sdk.evaluation.metrics.metric import ClosedMetric, Metric, OpenMetric
+from medvcd_sdk.evaluation.metrics.metric import Section as Section
+from medvcd_sdk.evaluation.metrics.pairs import MissingMetricError, Part, Track, untracked
 from medvcd_sdk.evaluation.metrics.replies import final_answer
 from medvcd_sdk.evaluation.metrics.selection import Metrics
-from medvcd_sdk.evaluation.metrics.statistics import Estimate, Statistic, bootstrap, ratio
+from medvcd_sdk.evaluation.metrics.statistics import Estimate, Statistic, intervals, ratio
+from medvcd_sdk.evaluation.plugins import plugins
 
 MAX_TEXT_LENGTH = 30_000  # ROUGE-L and METEOR take time in the product of the two lengths.
+MAX_GROUPS = 200  # In one breakdown.
 ARM_FIELDS = ("model", "dataset", "method", "seed", "condition", "search")
-
-Section = Literal["closed", "open"]
 SECTIONS: tuple[Section, ...] = ("closed", "open")
+Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scores:
     """Every answer, marked and measured once. Any subset of them can then be summed up."""
 
     records: list[Record]
-    marks: dict[Hashable, closed.Mark]  # By the record's key.
-    medheval: dict[Hashable, bool]
-    parts: dict[str, dict[Pair, Part]]
+    marks: dict[Hashable, closed.Mark]  # Of the closed answers, by the record's key.
+    parts: dict[str, dict[Hashable, Part]]  # Of the open ones, by figure and then by key.
+    metrics: list[Metric]
     missing: dict[str, str]  # Why a metric has no value, and the fix.
     notes: list[str]
+    by: Sequence[str] = ()  # The columns that the user asked to break scores down by.
+    paths: tuple[Path, ...] = ()  # What was scored.
+    items: Sequence[Item] = ()  # Of the dataset that was given with it.
+
+    def __repr__(self) -> str:
+        return f"<Scores of {len(self.records):,} answers in {len(self._arms())} arms>"
 
     @property
     def remarks(self) -> list[str]:
+        """The notes, and why each missing metric is missing."""
         return [*self.notes, *(f"{name} is missing. {why}" for name, why in self.missing.items())]
 
     def marked(self, records: Iterable[Record]) -> list[closed.Mark]:
+        """The mark of each of these closed answers."""
         return [self.marks[record.key] for record in records]
 
+    def item_figures(self, record: Record) -> dict[str, float]:
+        """One open answer's own value of each figure that it counts in."""
+        parts = {name: each.get(record.key, (0, 0)) for name, each in self.parts.items()}
+        return {name: above / below for name, (above, below) in parts.items() if below}
+
+    def is_right(self, record: Record) -> bool | None:
+        """Whether an answer is right; None for free text that no metric calls right or wrong."""
+        if record.is_closed:
+            return self.marks[record.key].correct
+        values = self.item_figures(record)
+        rates = (each.error_rate for each in self.metrics if isinstance(each, OpenMetric))
+        return next((values[rate] == 0 for rate in rates if rate in values), None)
+
+    def headline(self, records: Sequence[Record]) -> str | None:
+        """The figure to judge these answers by: their benchmark's own, accuracy or ROUGE-L."""
+        for metric in self.metrics:
+            if metric.headline and metric.name not in self.missing and metric.is_for(records[0]):
+                return metric.headline
+        if any(record.is_closed for record in records):
+            return "accuracy"
+        return "rouge_l" if records[0].key in self.parts.get("rouge_l", ()) else None
+
     def statistics(self, records: Sequence[Record], section: Section) -> dict[str, Statistic]:
-        if not records:
-            return {}
+        """Each figure over one method's answers, which must all be of `section`."""
         if section == "open":
-            pairs = [_pair(record) for record in records]
+            keys = [record.key for record in records]
             return {
-                name: ratio(*np.array([parts[pair] for pair in pairs]).T)
+                name: ratio(*np.array([parts.get(key, (0, 0)) for key in keys]).T)
                 for name, parts in self.parts.items()
+                if any(key in parts for key in keys)
             }
-        marks = self.marked(records)
-        found = closed.closed_statistics(marks)
-        if self.medheval:
-            theirs = closed.accuracies(marks, [self.medheval[record.key] for record in records])
-            found |= {f"medheval_{name}": statistic for name, statistic in theirs.items()}
+        marks, found = self.marked(records), dict[str, Statistic]()
+        for metric in self.metrics:
+            if isinstance(metric, ClosedMetric) and records and all(map(metric.is_for, records)):
+                found |= _declared(metric, metric.statistics(marks))
         return found
 
     def estimates(self, records: Sequence[Record], section: Section) -> dict[str, Estimate]:
-        return bootstrap(self.statistics(records, section), images_of(records))
+        """The value and 95% interval of each figure that these answers define."""
+        return intervals(self.statistics(records, section), images_of(records))
 
     def counts(self, records: Sequence[Record], section: Section) -> dict[str, int]:
+        """How many answers there are, failed and, if closed, are right or could not be read."""
         found = {"n": len(records), "failed": sum(bool(record.error) for record in records)}
         if section == "open":
             return found
@@ -68,25 +104,46 @@ class Scores:
         return found | {
             "correct": sum(mark.correct for mark in marks),
             "unparsed": sum(mark.answer is None for mark in marks),
-            "odd_references": sum(mark.gold is None for mark in marks),
+            "odd_references": sum(mark.gold is None and not mark.record.closed for mark in marks),
         }
+
+    def breakdowns(self, records: Sequence[Record]) -> dict[str, dict[str, list[Record]]]:
+        """These answers by each value of each column: those of `by`, and their benchmark's own."""
+        formats = (plugins().datasets.get(name) for name in {each.benchmark for each in records})
+        columns = sorted(column for each in formats if each for column in each.breakdowns)
+        # MedHEval's categories have figures of their own.
+        if {record.category for record in records} - {None, *closed.CATEGORIES}:
+            columns.append("category")
+        found = {}
+        for column in dict.fromkeys([*self.by, *columns]):
+            groups = _by_value(records, column)
+            if column in self.by or 1 < len(groups) <= MAX_GROUPS:
+                found[column] = dict(sorted(groups.items()))
+        return found
 
     def to_json(self) -> dict[str, Any]:
         """A block for each arm under "arms". A lone arm's blocks are also at the top."""
-        arms = grouped(self.records, lambda record: tuple(getattr(record, f) for f in ARM_FIELDS))
-        blocks = [
-            dict(zip(ARM_FIELDS, key, strict=True))
-            | {section: self._block(within(records, section), section) for section in SECTIONS}
-            | {"cost": cost(records)}
-            for key, records in arms.items()
-        ]
+        blocks = []
+        for key, records in self._arms().items():
+            by = {
+                column: {value: self._sections(group) for value, group in groups.items()}
+                for column, groups in self.breakdowns(records).items()
+            }
+            named = dict(zip(ARM_FIELDS, key, strict=True))
+            blocks.append(named | self._sections(records) | {"cost": cost(records), "by": by})
         alone = blocks[0] if len(blocks) == 1 else {}
         return alone | {"arms": blocks, "missing": self.missing, "notes": self.notes}
+
+    def _arms(self) -> dict[tuple[Any, ...], list[Record]]:
+        return grouped(self.records, attrgetter(*ARM_FIELDS))
+
+    def _sections(self, records: Sequence[Record]) -> dict[str, Any]:
+        return {section: self._block(within(records, section), section) for section in SECTIONS}
 
     def _block(self, records: Sequence[Record], section: Section) -> dict[str, Any]:
         block: dict[str, Any] = dict(self.counts(records, section))
         statistics = self.statistics(records, section)
-        estimates = bootstrap(statistics, images_of(records))
+        estimates = intervals(statistics, images_of(records))
         block |= dict.fromkeys(["accuracy", *statistics] if section == "closed" else statistics)
         block |= {name: estimate.value for name, estimate in estimates.items()}
         if section == "closed" and records:
@@ -98,11 +155,23 @@ def score(
     *paths: str | Path,
     data: str | Path | None = None,
     metrics: Metrics | None = None,
+    by: str | Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
     track: Track = untracked,
 ) -> Scores:
-    """Scores run folders and answer files. `data` is the dataset that the answer files answer."""
-    records, notes = gather([Path(path).expanduser() for path in paths], data)
-    return score_records(records, metrics, track, notes)
+    """Scores run folders and answer files.
+
+    `data` is the dataset that the answer files answer. `by` names columns to break the scores
+    down by. `columns` maps a role, such as "id" or "reply", to the files' own name for it.
+    """
+    by = [column_name(column) for column in ([by] if isinstance(by, str) else by)]
+    places = tuple(Path(path).expanduser() for path in paths)
+    records, notes, items = gather(places, data, columns or {}, by)
+    for column in by:
+        if len(_by_value(records, column)) > MAX_GROUPS:
+            raise InputError(f"{column!r} has over {MAX_GROUPS} values. Name a coarser column.")
+    scores = score_records(records, metrics, track, notes)
+    return replace(scores, by=by, paths=places, items=items)
 
 
 def score_records(
@@ -111,27 +180,39 @@ def score_records(
     track: Track = untracked,
     notes: Sequence[str] = (),
 ) -> Scores:
-    metrics = metrics or Metrics()
+    """Marks each closed answer and measures each open one. A blank reference leaves it out."""
+    chosen = (metrics or Metrics()).chosen(track)
     records, counted = _scorable(records)
-    asked = within(records, "closed")
-    marks: dict[Hashable, closed.Mark] = {record.key: closed.mark(record) for record in asked}
-    theirs: dict[Hashable, bool] = {}
-    if "medheval" in metrics.extras:
-        theirs = {record.key: medheval.is_correct(record) for record in asked}
-    parts, missing = metrics.measure(
-        list(dict.fromkeys(map(_pair, within(records, "open")))), track
-    )
+    marks: dict[Hashable, closed.Mark] = {
+        record.key: closed.mark(record) for record in within(records, "closed")
+    }
+    texts = [_as_measured(record) for record in within(records, "open")]
+    parts: dict[str, dict[Hashable, Part]] = {}
+    missing = {}
+    for metric in chosen:
+        try:
+            if isinstance(metric, OpenMetric) and (own := list(filter(metric.is_for, texts))):
+                parts |= _measured(metric, own)
+            elif metric.is_requested() and not any(map(metric.is_for, records)):
+                benchmark = f" of {metric.benchmark}" if metric.benchmark else ""
+                kind = "closed questions" if metric.section == "closed" else "open answers"
+                raise MissingMetricError(f"It scores {kind}{benchmark}. There are none for it.")
+        except MissingMetricError as error:
+            missing[metric.name] = str(error)
     yes_no = [mark for mark in marks.values() if mark.is_yes_no]
     if yes_no and all(mark.yes_probability is None for mark in yes_no):
         missing["auroc"] = "It needs scores: add a yes_probability column. auroc_hard needs none."
-    return Scores(records, marks, theirs, parts, missing, [*notes, *counted])
+    counted += [note for metric in chosen for note in metric.notes]
+    return Scores(records, marks, parts, chosen, missing, [*notes, *counted])
 
 
 def within(records: Iterable[Record], section: Section) -> list[Record]:
-    return [record for record in records if closed.is_closed(record) == (section == "closed")]
+    """The closed answers among these, or the open ones."""
+    return [record for record in records if record.is_closed == (section == "closed")]
 
 
 def images_of(records: Iterable[Record]) -> list[Hashable]:
+    """A key for each answer, shared by those that an interval must treat as one observation."""
     return [record.image or (record.id,) for record in records]
 
 
@@ -146,8 +227,33 @@ def cost(records: Iterable[Record]) -> dict[str, float]:
     return {"seconds": seconds, "new_tokens": tokens, "tokens_per_second": tokens / seconds}
 
 
-def _pair(record: Record) -> Pair:
-    return Pair(record.question, "" if record.error else final_answer(record.reply), record.gold)
+def _by_value(records: Sequence[Record], column: str) -> dict[str, list[Record]]:
+    def value(record: Record) -> str:
+        own = getattr(record, column) if column in RECORD_COLUMNS else None
+        return own or record.tags.get(column) or "(blank)"
+
+    return grouped(records, value)
+
+
+def _as_measured(record: Record) -> Record:
+    reply = "" if record.error else final_answer(record.reply)
+    return record if reply == record.reply else replace(record, reply=reply)
+
+
+def _measured(metric: OpenMetric, records: list[Record]) -> dict[str, dict[Hashable, Part]]:
+    keys = [record.key for record in records]
+    found = _declared(metric, metric.measure(records))
+    if any(np.shape(parts) != (len(keys), 2) for parts in found.values()):
+        raise PluginError(
+            f"The metric {metric.name!r} must give a (numerator, denominator) for each answer."
+        )
+    return {name: dict(zip(keys, parts, strict=True)) for name, parts in found.items()}
+
+
+def _declared(metric: Metric, found: Mapping[str, Value]) -> Mapping[str, Value]:
+    if extra := found.keys() - metric.figures.keys():
+        raise PluginError(f"The metric {metric.name!r} must list {min(extra)!r} in its `figures`.")
+    return found
 
 
 def _scorable(records: Sequence[Record]) -> tuple[list[Record], list[str]]:

@@ -1,89 +1,43 @@
 """Finds the installed plugins, and the adapter, loader or method for a job."""
 
 import dataclasses
-import difflib
 import inspect
 import json
 import os
-import warnings
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pluggy
 from transformers import GenerationMixin
 
-from medvcd_sdk.errors import (
-    CheckpointError,
-    MedVCDError,
-    OptionError,
-    PluginWarning,
-    UnsupportedError,
-)
+from medvcd_sdk.errors import CheckpointError, MedVCDError, OptionError, UnsupportedError
 from medvcd_sdk.plugin import hookspecs
 from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.discovery import Plugins
+from medvcd_sdk.plugin.discovery import unknown as unknown
 from medvcd_sdk.plugin.loader import Checkpoint, Loader
 from medvcd_sdk.plugin.method import Method
 
 MethodSpec = str | os.PathLike[str] | Method | type[Method]
 Matcher = TypeVar("Matcher", type[Adapter], type[Loader])
 
-_OWN = "medvcd-sdk"
 _SETTINGS_LIMIT = 16 * 2**20
 
 
-class Registry:
-    """What the plugins registered. A broken or clashing one is named, and the rest still load."""
+class Registry(Plugins):
+    """The adapters, loaders and methods that the plugins in `entries` register, by name."""
 
     def __init__(self, entries: Iterable[EntryPoint]) -> None:
+        super().__init__({"adapters": Adapter, "loaders": Loader, "methods": Method})
         self.adapters: dict[str, type[Adapter]] = {}
         self.loaders: dict[str, type[Loader]] = {}
         self.methods: dict[str, type[Method]] = {}
-        self.owners: dict[type, str] = {}
-        self.problems: list[str] = []
-        # Ours go first, so that no plugin can displace a built-in.
-        for entry in sorted(entries, key=lambda e: (_owner(e) != _OWN, _owner(e), e.name)):
-            try:
-                self._add(_owner(entry), entry.load())
-            except (Exception, SystemExit) as error:
-                self._report(f"Plugin {_owner(entry)!r} is broken and was skipped: {error!r}.")
-
-    def _add(self, owner: str, plugin: object) -> None:
-        # A manager each, so that a failure has one suspect and entry-point names cannot clash.
-        manager = pluggy.PluginManager(hookspecs.PROJECT)
-        manager.add_hookspecs(hookspecs)
-        manager.register(plugin, name=owner)
-        manager.check_pending()
-        if not manager.get_hookcallers(plugin):
-            raise TypeError("it has no function marked with @medvcd_sdk.hookimpl")
-        found: list[tuple[dict[str, Any], Any]] = []
-        for kind, base in (("adapters", Adapter), ("loaders", Loader), ("methods", Method)):
-            classes: list[Any] = []
-            getattr(manager.hook, f"medvcd_register_{kind}")(register=classes.append)
-            for cls in classes:
-                if not (isinstance(cls, type) and issubclass(cls, base) and hasattr(cls, "name")):
-                    raise TypeError(f"{cls!r} is not a subclass of {base.__name__} with a name")
-                if missing := sorted(getattr(cls, "__abstractmethods__", ())):
-                    raise TypeError(f"{cls.__name__} does not define {', '.join(missing)}")
-                found.append((getattr(self, kind), cls))
-        for table, cls in found:
-            if table.setdefault(cls.name, cls) is cls:
-                self.owners[cls] = owner
-            else:
-                first = self.owners[table[cls.name]]
-                self._report(
-                    f"{first!r} and {owner!r} both register {cls.name!r}; the first is used. "
-                    "Uninstall one, or give its class another `name`."
-                )
-
-    def _report(self, problem: str) -> None:
-        if problem not in self.problems:
-            self.problems.append(problem)
-            warnings.warn(problem, PluginWarning, stacklevel=2)
+        self.load_entries(entries)
 
     def best_match(self, classes: Iterable[Matcher], subject: Any) -> Matcher | None:
+        """The class of highest priority that matches `subject`. One that fails is skipped."""
         for cls in sorted(classes, key=lambda cls: -cls.priority):
             try:
                 if cls.matches(subject):
@@ -96,24 +50,14 @@ class Registry:
         return None
 
 
-def _owner(entry: EntryPoint) -> str:
-    return entry.dist.name if entry.dist else entry.name
-
-
 @cache
 def registry() -> Registry:
+    """The installed plugins' adapters, loaders and methods. They are loaded once."""
     return Registry(entry_points(group=hookspecs.PROJECT))
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> OptionError:
-    """The error for a name that is not among `known`."""
-    names = sorted(known)
-    close = difflib.get_close_matches(str(name), names, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return OptionError(f"Unknown {what} {name!r}.{hint} Known: {', '.join(names) or 'none'}.")
-
-
 def find_adapter(model: Any, wanted: str | type[Adapter] | None = None) -> type[Adapter]:
+    """The adapter that `wanted` names or, without it, the one that matches `model`."""
     adapters = registry().adapters
     if isinstance(wanted, type) and issubclass(wanted, Adapter):
         return wanted
@@ -138,6 +82,7 @@ def _why_unmatched(model: Any) -> str:
 
 
 def find_loader(checkpoint: Checkpoint) -> type[Loader]:
+    """The loader that knows this checkpoint, or an error that says why none does."""
     if (found := registry().best_match(registry().loaders.values(), checkpoint)) is not None:
         return found
     # Offline, a repository that cannot be reached reads as one without files. This call tells.

@@ -28,7 +28,7 @@ MEDHEVAL = {"qid": 7, "img_name": "p1/a.jpg", "img_id": 1, "question": "Q?"}
 LLAVA = {"question_id": 7, "image": "p1/a.jpg"}
 LAYOUTS = {
     "VisHal yes/no": (
-        MEDHEVAL | {"answer": "Abnormal", "question_type": "binary", "choices": ""},
+        MEDHEVAL | {"answer": "Abnormal", "question_type": "binary", "hallucination_type": ""},
         ("yes_no", "Q?", "Abnormal"),
     ),
     "VisHal choice": (
@@ -70,10 +70,6 @@ LAYOUTS = {
         {"qid": "7", "image_name": "p1/a.jpg", "question": "Q?", "answer": 4},
         ("open", "Q?", "4"),
     ),
-    "PathVQA": (
-        {"question_id": 7, "img_id": "p1/a", "sent": "Q?", "label": {"no": 0.3, "yes": 1}},
-        ("yes_no", "Q?", "yes"),
-    ),
     "own, from Windows": (
         {"ID": 7.0, "Image": "p1\\a.jpg", "Question": "Q?", "Answer": False},
         ("yes_no", "Q?", "no"),
@@ -111,7 +107,9 @@ def test_ids_are_unique_and_do_not_move_with_a_filter(read):
 
 
 def test_only_the_published_rows_are_read_unless_asked(read):
-    rows = [MEDHEVAL | {"qid": each, "q_lang": each, "answer": "x"} for each in ("en", "zh")]
+    slake = MEDHEVAL | {"answer": "x", "answer_type": "OPEN"}
+    rows = [slake | {"qid": each, "q_lang": each} for each in ("en", "zh")]
+    assert len(read(*rows, all_rows=True)) == 2
     assert [item.id for item in read(*rows)] == ["en"]
     assert len(read(*rows, where={"q_lang": "*"})) == 2
     assert len(read(rows[1])) == 1
@@ -180,6 +178,7 @@ def test_the_real_files(shared_data):
     }
     rad = read_items(shared_data / "vqa-rad/VQA_RAD Dataset Public.json")
     assert kinds(rad) == {"yes_no": 251, "open": 200}
+    assert sum(item.closed for item in rad) == 272 - 251
     assert kinds(read_items(shared_data / "iu-xray/iuxray_test.jsonl")) == {"yes_no": 2573}
     assert kinds(read_items(shared_data / "iu-xray/iuxray_test.json")) == {"report": 590}
 

@@ -71,7 +71,11 @@ def test_any_text_survives(tmp_path_factory, text):
         ("a.json", '{"secret.png": {"question": "Is it?"}}', "rows under keys"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.parquet", "secret", "as parquet"),
-        ("a.xlsx", "secret", "save it as CSV"),
+        ("a.xlsx", "secret", "not an Excel workbook"),
+        ("a.xml", "<secret/>", "is XML"),
+        ("a.csv", "image,question\na.png,Größe secret".encode() + b"\nb,\xe9", "mixed encodings"),
+        ("a.csv", "image,question\na.png,这是冠状位吗? secret".encode("gbk"), "such as GBK"),
+        ("a.csv", "image,question\na.png,secret".encode("utf-16")[:-1], "cut short"),
     ],
     ids=lambda value: value[:20],
 )

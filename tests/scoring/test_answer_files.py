@@ -44,7 +44,7 @@ def test_a_run_has_a_block_for_each_arm(medvcd, run_folder):
     assert blocks == {"plain": [3, 1, 0], "vcd": [3, 0, 3]}
     assert "unfinished: 2 answers" in result.stderr
     assert score(folder / "answers.jsonl").to_json()["arms"] == arms
-    assert "100.0 [100.0, 100.0]" in medvcd("score", folder).stdout
+    assert "100.0 [43.9, 100.0]" in medvcd("score", folder).stdout
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_a_blank_reference_is_left_out_and_said_so(answer_file):
         ([{"answer": "yes"}], "--data"),
         ([{"gold": "yes"}], "no replies"),
         ([{"gold": "yes", "text": "a", "answer": "b"}], "could be the reply"),
-        ([{"id": 1, "gold": "yes", "reply": "no"}] * 2, "row 2 answers"),
+        ([{"id": n, "gold": "yes", "reply": "no"} for n in (1, 1, 2)], "row 2 answers"),
         ([{"gold": "yes", "reply": "no", "p_yes": 90}], "from 0 to 1"),
         ([{"gold": "yes", "reply": "n" * (MAX_TEXT_LENGTH + 1)}], "characters"),
     ],

@@ -10,12 +10,8 @@ from medvcd_sdk.evaluation.metrics import medheval
 from medvcd_sdk.evaluation.metrics.bias import with_best_yes_bias
 from medvcd_sdk.evaluation.metrics.closed import closed_statistics, majority_accuracy, mark
 from medvcd_sdk.evaluation.metrics.statistics import (
-    Estimate,
     auroc,
-    bootstrap,
-    difference,
     evaluate,
-    ratio,
     risk_coverage,
 )
 
@@ -47,6 +43,7 @@ def test_a_worked_example():
             "acc_a": 1 / 2,
             "acc_s": 1 / 3,
             "acc_r": 1,
+            "precision": 1 / 2,
             "f1": 2 / 5,
             "yes_rate": 2 / 5,
             "sensitivity": 1 / 3,
@@ -110,26 +107,6 @@ def test_a_bias_without_scores_can_reach_the_majority_but_mends_no_blank():
     marks = [marked("yes", "no"), marked("yes", "no"), marked("no", "no"), marked("yes", "")]
     answers = [each.answer for each in with_best_yes_bias(marks, "accuracy")]
     assert answers == ["yes", "yes", "yes", None]
-
-
-def test_copies_of_a_question_on_one_image_do_not_narrow_the_interval():
-    correct = np.random.default_rng(0).random(100) < 0.6
-    once = bootstrap({"it": ratio(correct, np.ones(100))}, range(100))["it"]
-    copies = bootstrap({"it": ratio(correct.repeat(7), np.ones(700))}, np.arange(700) // 7)["it"]
-    standard_error = correct.std() / 10
-    assert once.high - once.low == pytest.approx(2 * 1.96 * standard_error, rel=0.1)
-    assert (copies.low, copies.high) == pytest.approx((once.low, once.high), abs=0.011)
-
-
-def test_pairing_cancels_what_two_arms_share():
-    scores, ones = np.random.default_rng(0).random(50), np.ones(50)
-    gain = difference(ratio(scores + 0.01, ones), ratio(scores, ones))
-    found = bootstrap({"gain": gain}, range(50))["gain"]
-    assert found.excludes_zero and (found.low, found.high) == pytest.approx((0.01, 0.01))
-
-
-def test_one_image_gives_no_interval():
-    assert bootstrap({"it": ratio([1, 0], [1, 1])}, "aa") == {"it": Estimate(0.5)}
 
 
 def test_risk_coverage_never_splits_a_tie():

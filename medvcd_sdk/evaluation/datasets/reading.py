@@ -1,19 +1,17 @@
-"""Rows to items. One table of column names covers the published files and users' own."""
+"""A published dataset or a user's own table, read as items."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from hashlib import sha256
 from pathlib import Path
-from string import ascii_lowercase
-from typing import Any, cast, get_args
+from typing import Any
 
 from medvcd_sdk.errors import InputError, OptionError
-from medvcd_sdk.evaluation.datasets.options import read_options
-from medvcd_sdk.evaluation.datasets.tables import Row, cell_list, cell_text, column_name, read_table
-from medvcd_sdk.evaluation.items import Item, Kind
+from medvcd_sdk.evaluation.datasets.format import DatasetFormat
+from medvcd_sdk.evaluation.datasets.questions import KINDS, Questions, are_telling, unique_ids
+from medvcd_sdk.evaluation.datasets.tables import cell_list, cell_text, column_name
+from medvcd_sdk.evaluation.items import Item
 
 # For each role, the first of these columns that the file has.
 COLUMNS = {
@@ -26,21 +24,30 @@ COLUMNS = {
     "kind": ("kind",),
     "category": ("category", "hallucination_type"),
 }
-# The rows that results are published on, in files that hold others too: VQA-RAD, SLAKE.
 PUBLISHED_ROWS = {"phrase_type": "test*", "q_lang": "en"}
 REPORT_REQUEST = "Write the report for this medical image. Give only the report."
 
-MEDHEVAL_CATEGORIES = {
-    "type_1": "anatomy",
-    "type_2": "measurement",
-    "type_3": "symptom",
-    "type_4": "technique",
-}
-_TRUTH = {"true": "yes", "false": "no"}
-_YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
-# What the LLaVA-style files add to a question, and our own prompt adds again.
-_IMAGE_SLOT = re.compile(r"^<image>|<image>$")
-_YES_NO_REQUEST = "Please choose from the following two options: [yes, no]"
+
+@dataclass(frozen=True, repr=False)
+class DatasetFile:
+    """Every item of a file, and what joining answers to them needs to know."""
+
+    name: str  # The file's.
+    items: list[Item]
+    format: DatasetFormat
+    has_ids: bool  # Otherwise the ids say only where a row stands.
+
+    def select(self, where: Mapping[str, str] | None = None, all_rows: bool = False) -> list[Item]:
+        """The items that match `where`, among those that the benchmark reports results on."""
+        items = self.items
+        wanted = {column_name(column): pattern for column, pattern in (where or {}).items()}
+        for column, pattern in ({} if all_rows else self.format.default_rows).items():
+            if column not in wanted:
+                items = _matching(items, column, pattern) or items
+        for column, pattern in wanted.items():
+            if not (items := _matching(items, column, pattern)):
+                raise InputError(f"No row of {self.name} has {column}={pattern}. Check --where.")
+        return items
 
 
 def read_items(
@@ -51,177 +58,104 @@ def read_items(
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
     max_images: int | None = None,
+    all_rows: bool = False,
 ) -> list[Item]:
-    """The items of a file, in its order. No image is opened.
+    """The items of a file, a folder or a Hub dataset, in order. No image is opened.
 
     `columns` maps a role in `COLUMNS` to the file's own name for it. `where` keeps the rows
-    whose cells match its patterns; "kind" may be named there like a column.
+    whose cells match its patterns; "kind" may be named there like a column. `all_rows` also
+    keeps the rows that a benchmark leaves out of its results, such as VQA-RAD's training rows.
     """
-    data = Path(data).expanduser()
-    given = {role: column_name(column) for role, column in (columns or {}).items()}
-    expected = [*given.values(), *(each for names in COLUMNS.values() for each in names)]
-    rows = list(_share_image_bytes(read_table(data, expected)))
-    if not rows:
-        raise InputError(f"{data.name} has no rows.")
-    present = {column for row in rows for column in row}
-    roles = _find_roles(present, given, data.name)
-    folder = Path(images).expanduser() if images is not None else data.parent
-    items = [_item(row, roles, folder, name or data.stem) for row in rows]
-    if "question_id" in present and "kind" not in roles:
-        items = _close_yes_no_set(items)
-    items = [
-        replace(item, id=unique, sources=item.sources[:max_images])
-        for item, unique in zip(items, unique_ids(item.id for item in items), strict=True)
-    ]
-    return _matching(rows, items, where or {}, data.name)
+    items = read_dataset(data, images, name=name, columns=columns).select(where, all_rows)
+    if max_images is None:
+        return items
+    return [replace(item, sources=item.sources[:max_images]) for item in items]
 
 
-def _share_image_bytes(rows: Iterator[Row]) -> Iterator[Row]:
-    """Hub parquet files repeat an image's bytes for each of its questions. Keep one copy."""
-    seen: dict[bytes, bytes] = {}
-    for row in rows:
-        for column, cell in row.items():
-            if isinstance(cell, dict) and "bytes" in cell:
-                cell = row[column] = cell["bytes"] or cell.get("path")
-            if isinstance(cell, bytes):
-                row[column] = seen.setdefault(cell, cell)
-        yield row
+def read_dataset(
+    data: str | Path,
+    images: str | Path | None = None,
+    *,
+    name: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    optional: Iterable[str] = (),
+) -> DatasetFile:
+    """All of a dataset. A column that is named for an `optional` role may be absent."""
+    file = Questions(data, COLUMNS, columns or {})
+    path = file.table.path
+    if not file.entries:
+        raise InputError(f"{path.name} has no rows.")
+    file.check_given(optional)
+    is_report = _check_roles(file)
+    folder = Path(images).expanduser() if images is not None else _own_folder(path)
+    fields = []
+    for entry in file.entries:
+        cells = file.cells(entry)
+        kind = column_name(cell_text(cells.get("kind")).replace("/", " "))
+        if kind and kind not in KINDS:
+            raise InputError(f"{entry.row.where}: kind must be one of {', '.join(KINDS)}.")
+        if is_report:
+            cells = {"question": REPORT_REQUEST} | cells | {"answer": cells["report"]}
+        fields.append(
+            file.item_fields(entry, cells, kind or ("report" if is_report else ""))
+            | image_fields(cells.get("image"), folder)
+            | {"dataset": name or path.stem, "where": entry.row.where, "columns": entry.row}
+        )
+    file.settle_numbers(fields)
+    ids = [each["id"] for each in fields]
+    items = [Item(**each | {"id": id}) for each, id in zip(fields, unique_ids(ids), strict=True)]
+    return DatasetFile(path.name, items, file.format, are_telling(ids))
 
 
-def _find_roles(present: set[str], given: dict[str, str], file: str) -> dict[str, str]:
-    listing = f"Its columns are {', '.join(sorted(filter(None, present)))}."
-    for role, column in given.items():
-        if role not in COLUMNS:
-            raise OptionError(f"{role!r} is not a column role. Use one of {', '.join(COLUMNS)}.")
-        if column not in present:
-            raise InputError(f"{file} has no column {column!r}. {listing}")
-    known = dict(COLUMNS)
-    if "question_id" in present:  # CARES and PathVQA. Elsewhere "text" could be a report.
-        known["question"] += ("text",)
-        known["image"] += ("img_id",)
-    found = {
-        role: column for role, names in known.items() for column in names[::-1] if column in present
-    }
-    roles = found | given
+def value_of(item: Item, column: str) -> str:
+    """An item's kind, one of its tags, or a cell of its row."""
+    if column == "kind":
+        return item.kind
+    return item.tags.get(column) or cell_text(item.columns.get(column))
+
+
+def _own_folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _check_roles(file: Questions) -> bool:
+    """Refuses a file that lacks a role. Returns whether it holds reports, not questions."""
+    if not file.has("question") and {"question_id", "text"} <= file.columns:
+        file.usual["question"] = "text"  # LLaVA's layout. Elsewhere "text" could be a report.
     # With a question or an answer in the file, a report is only background, and is never read.
-    is_report = "report" in given or ("report" in roles and not {"question", "answer"} & {*roles})
+    asks = file.has("question") or file.has("answer")
+    is_report = "report" in file.given or (file.has("report") and not asks)
     for role in ("image",) if is_report else ("image", "question", "answer"):
-        if role not in roles:
+        if not file.has(role):
             raise InputError(
-                f"{file} has no {role} column. {listing} Add one, or name it: --column {role}=NAME."
+                f"{file.table.path.name} has no {role} column. {file.listing} Add one, or name "
+                f"it: --column {role}=NAME."
             )
+    roles = file.usual | file.given
     if roles.get("question") in {roles.get("answer", ""), roles.get("report", "")}:
         raise OptionError("The question column is also the reference, which would leak.")
-    roles.pop("answer" if is_report else "report", None)
-    return roles
+    return is_report
 
 
-def _item(row: Row, roles: dict[str, str], folder: Path, dataset: str) -> Item:
-    cell = {role: row.get(roles[role]) if role in roles else None for role in COLUMNS}
-    is_report = "report" in roles
-    question = _question(cell["question"]) if "question" in roles else REPORT_REQUEST
-    gold = cell_text(cell["report"]) if is_report else _answer(cell["answer"])
-    options = read_options(cell["options"] or _lettered_cells(row), question)
-    if len(options) > len(ascii_lowercase):
-        raise InputError(f"{row.where}: {len(options)} options, and the letters end at 26.")
-    kind = _stated_kind(cell["kind"], options, row) or (
-        "report" if is_report else _evident_kind(row, gold, options)
-    )
-    image, sources = _images(cell["image"], folder, ".jpg" if roles["image"] == "img_id" else "")
-    category = cell_text(cell["category"])
-    return Item(
-        id=cell_text(cell["id"]),
-        dataset=dataset,
-        image=image,
-        question=question,
-        gold=_TRUTH.get(gold.lower(), gold) if kind == "yes_no" else gold,
-        kind=kind,
-        options=options if kind == "choice" else (),
-        category=MEDHEVAL_CATEGORIES.get(category, category) or None,
-        sources=sources,
-        where=row.where,
-    )
-
-
-def _question(cell: Any) -> str:
-    return _IMAGE_SLOT.sub("", cell_text(cell)).strip().removesuffix(_YES_NO_REQUEST).strip()
-
-
-def _answer(cell: Any) -> str:
-    if isinstance(cell, dict):  # PathVQA scores each answer.
-        cell = max(cell, key=cell.__getitem__, default="")
-    return ", ".join(map(cell_text, cell)) if isinstance(cell, list) else cell_text(cell)
-
-
-def _lettered_cells(row: Row) -> list[str]:
-    """Options in columns of their own: A, B, C... or option_a, option_b..."""
-    cells = []
-    for letter in ascii_lowercase:
-        if not (text := cell_text(row.get(letter, row.get(f"option_{letter}")))):
-            break
-        cells.append(text)
-    return cells
-
-
-def _stated_kind(cell: Any, options: tuple[str, ...], row: Row) -> Kind | None:
-    kind = column_name(cell_text(cell).replace("/", " "))
-    if kind and kind not in get_args(Kind):
-        raise InputError(f"{row.where}: kind must be one of {', '.join(get_args(Kind))}.")
-    if kind == "choice" and len(options) < 2:
-        raise InputError(f"{row.where}: a choice needs two or more options, such as 'CT | MRI'.")
-    return cast(Kind, kind) or None
-
-
-def _evident_kind(row: Row, gold: str, options: tuple[str, ...]) -> Kind:
-    if isinstance(row.get("structured_answer"), dict):  # MedHEval's report generation.
-        return "report"
-    if len(options) > 1:
-        return "choice"
-    binary = "binary" in (row.get("question_type"), row.get("ground_truth_type"))
-    return "yes_no" if binary or gold.lower().strip("-. ") in ("yes", "no", *_TRUTH) else "open"
-
-
-def _close_yes_no_set(items: list[Item]) -> list[Item]:
-    """CARES, RULE and MMed-RAG ask every question as yes/no, though a few references are prose."""
-    if sum(bool(_YES_OR_NO.match(item.gold)) for item in items) < 0.95 * len(items):
-        return items
-    return [replace(item, kind="yes_no") if item.kind == "open" else item for item in items]
-
-
-def _images(cell: Any, folder: Path, suffix: str) -> tuple[str, tuple[Path | bytes, ...]]:
-    if isinstance(cell, bytes):
-        return sha256(cell).hexdigest()[:16], (cell,)
+def image_fields(cell: Any, folder: Path | None = None) -> dict[str, Any]:
+    """An item's `image` and, given their folder, its `sources`, from a cell of names or bytes."""
     cell = cell_list(cell)
     cells = cell.split("|") if isinstance(cell, str) else cell if isinstance(cell, list) else [cell]
-    names = [str(name).strip().replace("\\", "/") for name in cells if cell_text(name)]
-    names = [name if Path(name).suffix else name + suffix for name in names]
-    return next(iter(names), ""), tuple(folder / name for name in names)
+    names = [
+        each if isinstance(each, bytes) else str(each).strip().replace("\\", "/")
+        for each in cells
+        if isinstance(each, bytes) or cell_text(each)
+    ]
+    first = next(iter(names), "")
+    key = sha256(first).hexdigest()[:16] if isinstance(first, bytes) else first
+    sources = (n if isinstance(n, bytes) else folder / n for n in names) if folder else ()
+    return {"image": key, "sources": tuple(sources)}
 
 
-def unique_ids(ids: Iterable[str]) -> Iterator[str]:
-    """A row without an id gets its position, from 0. CARES repeats ids: the second is "0#2"."""
-    uses: Counter[str] = Counter()
-    for position, stated in enumerate(ids):
-        name = unique = stated or str(position)
-        while uses[unique]:
-            uses[name] += 1
-            unique = f"{name}#{uses[name]}"
-        uses[unique] = 1
-        yield unique
-
-
-def _matching(
-    rows: list[Row], items: list[Item], where: Mapping[str, str], file: str
-) -> list[Item]:
-    def matches(row: Row, item: Item, column: str, pattern: str) -> bool:
-        value = item.kind if column == "kind" else cell_text(row.get(column))
-        return any(fnmatchcase(value.lower(), each) for each in pattern.lower().split("|"))
-
-    pairs = list(zip(rows, items, strict=True))
-    wanted = {column_name(column): pattern for column, pattern in where.items()}
-    for column, pattern in (PUBLISHED_ROWS | wanted).items():
-        kept = [pair for pair in pairs if matches(*pair, column, pattern)]
-        if column in wanted and not kept:
-            raise InputError(f"No row of {file} has {column}={pattern}. Check --where.")
-        pairs = kept or pairs
-    return [item for _, item in pairs]
+def _matching(items: list[Item], column: str, pattern: str) -> list[Item]:
+    patterns = pattern.lower().split("|")
+    return [
+        item
+        for item in items
+        if any(fnmatchcase(value_of(item, column).lower(), each) for each in patterns)
+    ]

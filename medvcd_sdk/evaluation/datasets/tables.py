@@ -1,23 +1,39 @@
-"""Rows from CSV, JSON, JSON Lines or parquet, however a spreadsheet or an editor saved them."""
+"""Rows from CSV, Excel, JSON or parquet files, however a spreadsheet or an editor saved them."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from functools import lru_cache
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import cached_property, lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
+from zipfile import ZipFile
 
 from ftfy import guess_bytes
+from ftfy.badness import is_bad
 
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.evaluation.datasets import hub
 
 MAX_TEXT_BYTES = 1 << 30
 _ROWS_ABOVE_HEADER = 50
+_JSON = (".json", ".jsonl", ".ndjson")
+_UNREAD = {
+    suffix: name
+    for name, suffixes in {
+        "XML": ".xml",
+        "a web page": ".html .htm",
+        "YAML": ".yaml .yml",
+        "a spreadsheet of an older or other kind": ".xls .xlsb .ods .numbers",
+        "a pickle, which can run code when loaded": ".pkl .pickle",
+        "an archive": ".zip .gz .tar",
+    }.items()
+    for suffix in suffixes.split()
+}
 _CODE_FENCE = ["```"]  # Ends a table that was copied from a chat or a README.
 _GAP = re.compile(r"\s*")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
@@ -36,31 +52,94 @@ class Row(dict[str, Any]):
                     f"{where}: two columns are named {column_name(name)!r}. Rename one."
                 )
 
+    def text(self, column: str) -> str:
+        """The cell as trimmed text; blank if it is empty or the column is absent."""
+        return cell_text(self.get(column))
+
+
+class Table:
+    """A data file, a folder or a Hub dataset, read when first needed.
+
+    `expected` are column names to look for: they mark the header of a CSV file or a sheet.
+    """
+
+    def __init__(self, path: str | Path, expected: Collection[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._expected = expected
+
+    @property
+    def rows(self) -> list[Row]:
+        """Every row. Raises `InputError` if the file is not a table."""
+        if isinstance(self._rows, InputError):
+            raise self._rows
+        return self._rows
+
+    @cached_property
+    def columns(self) -> frozenset[str]:
+        """The names that any row has; none if the file is not a table."""
+        return frozenset(() if isinstance(self._rows, InputError) else chain(*self._rows))
+
+    @property
+    def document(self) -> dict[str, Any]:
+        """The contents of a JSON file that holds one object; empty for any other file."""
+        with suppress(InputError):
+            if self.path.suffix.lower() in _JSON and len(self._json) == 1:
+                return self._json[0] if isinstance(self._json[0], dict) else {}
+        return {}
+
+    @cached_property
+    def _json(self) -> list[Any]:
+        return list(_json_values(read_text(self.path), self.path.name))
+
+    @cached_property
+    def _rows(self) -> list[Row] | InputError:
+        try:
+            return list(self._read())
+        except InputError as error:
+            return error  # A format may yet know the file in another way.
+
+    def _read(self) -> Iterator[Row]:
+        name, suffix = self.path.name, self.path.suffix.lower()
+        if hub.is_dataset(self.path):
+            return _arrow_rows(hub.read_rows(self.path), name)
+        if suffix in _UNREAD:
+            raise InputError(
+                f"{name} is {_UNREAD[suffix]}. Save its table as CSV, .xlsx, JSON or parquet."
+            )
+        if suffix == ".parquet":
+            return _arrow_rows(_parquet_rows(self.path), name)
+        if suffix in (".xlsx", ".xlsm"):
+            return iter(_workbook_rows(self.path, self._expected))
+        if suffix in _JSON:
+            return _json_rows(self._json, name)
+        return iter(_csv_rows(read_text(self.path), name, self._expected))
+
 
 def read_table(path: str | Path, columns: Collection[str]) -> Iterator[Row]:
     """The rows of a file. `columns` are names to expect: they mark a CSV file's header."""
-    path = Path(path).expanduser()
-    if path.suffix.lower() == ".parquet":
-        return _parquet_rows(path)
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".pkl"):
-        raise InputError(f"{path.name}: save it as CSV, JSON, JSON Lines or parquet.")
-    text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return _json_rows(text, path.name)
-    return _csv_rows(text, path.name, columns)
+    return iter(Table(path, columns).rows)
 
 
 def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows-1252, which are what Excel saves."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path.name} is over 1 GiB. Split it into several files.")
-        data = path.read_bytes()
+        text, encoding = guess_bytes(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return guess_bytes(data)[0].removeprefix("\ufeff")
+    except UnicodeError:
+        raise InputError(f"{path.name} is cut short or damaged. Save it again as UTF-8.") from None
+    if "\0" in text or (not encoding.startswith("utf") and is_bad(text)):
+        raise InputError(
+            f"{path.name} has mixed encodings, or one such as GBK that would come out garbled. "
+            "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+        )
+    return text.removeprefix("\ufeff")
 
 
 def cell_text(cell: Any) -> str:
+    """A cell of any type as trimmed text."""
     if cell is None or cell != cell:  # pandas writes an empty cell as NaN, and 3 as 3.0.
         return ""
     whole = isinstance(cell, float) and cell.is_integer()
@@ -79,24 +158,38 @@ def cell_list(cell: Any) -> Any:
 
 @lru_cache(maxsize=1 << 12)  # Every row asks for the same few.
 def column_name(name: str) -> str:
+    """A heading in snake case: "Model Answer" is model_answer."""
     return "_".join(name.lower().replace("-", " ").split())
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
     try:
         with ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Row(row.items(), f"{path.name}, row {number}")
+            for batch in file.iter_batches(batch_size=64):
+                yield from batch.to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path} as parquet: {error}") from None
 
 
-def _json_rows(text: str, name: str) -> Iterator[Row]:
-    values = list(_json_values(text, name))
+def _arrow_rows(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    """The Hub's files repeat an image's bytes for each of its questions. This keeps one copy."""
+    seen: dict[bytes, bytes] = {}
+
+    def shared(cell: Any) -> Any:
+        if isinstance(cell, list):
+            return [shared(each) for each in cell]
+        if isinstance(cell, dict) and "bytes" in cell:
+            cell = cell["bytes"] or cell.get("path")
+        return seen.setdefault(cell, cell) if isinstance(cell, bytes) else cell
+
+    for number, row in enumerate(rows, 1):
+        yield Row(((key, shared(cell)) for key, cell in row.items()), f"{name}, row {number}")
+
+
+def _json_rows(values: list[Any], name: str) -> Iterator[Row]:
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
     elif len(values) == 1 and isinstance(values[0], dict) and _is_keyed(values[0]):
@@ -127,37 +220,86 @@ def _json_values(text: str, name: str) -> Iterator[Any]:
         yield value
 
 
-def _csv_rows(text: str, name: str, columns: Collection[str]) -> Iterator[Row]:
-    delimiter, above = _find_header(text, name, columns)
+def _csv_rows(text: str, name: str, columns: Collection[str]) -> list[Row]:
+    top = list(islice(io.StringIO(text, newline=None), _ROWS_ABOVE_HEADER))
+    headers = {mark: _header([line.split(mark) for line in top], columns) for mark in ",;\t|"}
+    delimiter = max(headers, key=lambda mark: (headers[mark][0], -headers[mark][1]))
+    known, above = headers[delimiter]
+    if not known:
+        raise _no_header(name)
     lines = islice(io.StringIO(text, newline=None), above, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    placed = ((f"{name}, line {above + reader.line_num}", cells) for cells in reader)
+    limit = csv.field_size_limit(MAX_TEXT_BYTES)  # A cell can hold an image.
     try:
-        header = [cell.strip() for cell in next(reader)]
-        for cells in reader:
-            where = f"{name}, line {above + reader.line_num}"
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(header) :]):
-                raise InputError(
-                    f"{where}: {len(cells)} cells under {len(header)} columns. "
-                    f"Put quotes round any cell that holds {delimiter!r}."
-                )
-            if any(cells) and cells not in (header, _CODE_FENCE):
-                cells += [""] * (len(header) - len(cells))
-                yield Row((pair for pair in zip(header, cells, strict=False) if pair[0]), where)
+        return list(_under_header(placed, f"Put quotes round any cell that holds {delimiter!r}."))
     except csv.Error as error:
         raise InputError(
             f"{name}, line {above + reader.line_num}: {error}. Look for an unmatched quote."
         ) from None
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _find_header(text: str, name: str, columns: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and the number of lines above the one that names the most columns."""
-    most, found = 0, None
-    for above, line in enumerate(islice(io.StringIO(text, newline=None), _ROWS_ABOVE_HEADER)):
-        for delimiter in ",;\t|":
-            names = {column_name(cell.strip().strip('"')) for cell in line.split(delimiter)}
-            if (count := len(names.intersection(columns))) > most:
-                most, found = count, (delimiter, above)
-    if found is None:
-        raise InputError(f"{name} has no header row. Name its columns: {', '.join(columns)}.")
-    return found
+def _workbook_rows(path: Path, columns: Collection[str]) -> list[Row]:
+    sheets = _read_sheets(path)
+    headers = {title: _header(rows, columns) for title, rows in sheets.items()}
+    most = max((known for known, _ in headers.values()), default=0)
+    if not most:
+        raise _no_header(path.name)
+    title, *others = (title for title, (known, _) in headers.items() if known == most)
+    if others:
+        raise InputError(f"{path.name} has the table on {len(others) + 1} sheets. Keep one.")
+    placed = ((f"{path.name}, row {at}", cells) for at, cells in enumerate(sheets[title], 1))
+    return list(_under_header(islice(placed, headers[title][1], None), "Give each a heading."))
+
+
+def _read_sheets(path: Path) -> dict[str, list[list[str]]]:
+    """The text of each visible sheet. A formula gives the value that was saved with it."""
+    from openpyxl import load_workbook
+
+    sheets = {}
+    try:
+        with ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_TEXT_BYTES:
+                raise InputError(f"{path.name} unpacks to over 1 GiB. Split it into several files.")
+        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in (each for each in book.worksheets if each.sheet_state == "visible"):
+                sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows.
+                sheets[sheet.title] = [list(map(cell_text, row)) for row in sheet.values]
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or 'not a workbook'}.") from None
+    except Exception:  # openpyxl passes on whatever its parsers raise.
+        raise InputError(
+            f"{path.name} is damaged, has a password, or is not an Excel workbook. Save it again."
+        ) from None
+    return sheets
+
+
+def _header(lines: Sequence[Sequence[str]], columns: Collection[str]) -> tuple[int, int]:
+    """How many of `columns` the line with the most of them names, and the lines above it."""
+    counts = [
+        len({column_name(cell[:100].strip().strip('"')) for cell in cells}.intersection(columns))
+        for cells in lines[:_ROWS_ABOVE_HEADER]
+    ] or [0]
+    return max(counts), counts.index(max(counts))
+
+
+def _no_header(name: str) -> InputError:
+    return InputError(
+        f"{name} has no header row. Name its columns, such as image, question and answer, or "
+        "prediction and reference."
+    )
+
+
+def _under_header(lines: Iterator[tuple[str, list[str]]], fix: str) -> Iterator[Row]:
+    header = [cell.strip() for cell in next(lines)[1]]
+    for where, written in lines:
+        cells = [cell.strip() for cell in written]
+        if any(cells[len(header) :]):
+            raise InputError(f"{where}: {len(cells)} cells under {len(header)} columns. {fix}")
+        if any(cells) and cells not in (header, _CODE_FENCE):
+            cells += [""] * (len(header) - len(cells))
+            yield Row((pair for pair in zip(header, cells, strict=False) if pair[0]), where)

@@ -1,7 +1,7 @@
 """Yes/no and multiple-choice questions: marking each reply, and the metrics over the marks."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from medvcd_sdk.evaluation.items import Kind, Record
 from medvcd_sdk.evaluation.metrics import replies
-from medvcd_sdk.evaluation.metrics.statistics import Statistic, auroc, ratio
+from medvcd_sdk.evaluation.metrics.statistics import Floats, Statistic, auroc, average, ratio
 
 CATEGORIES = {"anatomy": "acc_a", "measurement": "acc_m", "symptom": "acc_s", "technique": "acc_r"}
 
@@ -30,26 +30,31 @@ class Mark:
 
     @property
     def is_yes_no(self) -> bool:
+        """Whether the reference is a yes or a no."""
         return self.gold in ("yes", "no")
 
     @property
     def yes_probability(self) -> float | None:
+        """The share of yes in the probability of yes and no; None without scores."""
         choices = self.record.choices or {}
         total = choices.get("yes", 0) + choices.get("no", 0)
         return choices.get("yes", 0) / total if total else None
 
     @property
     def confidence(self) -> float | None:
+        """The stated confidence or, without one, the probability of the answer that was given."""
         if self.record.confidence is not None:
             return self.record.confidence
         return (self.record.choices or {}).get(self.answer or "")
 
 
 def is_closed(record: Record) -> bool:
-    return record.kind in ("yes_no", "choice")
+    """Whether the reply is marked right or wrong, and not measured as free text."""
+    return record.is_closed
 
 
 def mark(record: Record) -> Mark:
+    """Reads a closed question's reply and reference by the same rules, and compares them."""
     reply = "" if record.error else record.reply
     asked = record.kind, record.question, record.options
     gold, answer = _read(record.gold, *asked), _read(reply, *asked)
@@ -81,8 +86,9 @@ def closed_statistics(marks: Sequence[Mark]) -> dict[str, Statistic]:
     said_yes = np.array([each.answer == "yes" for each in marks]) & (yes | no)
     sensitivity, specificity = ratio(correct & yes, yes), ratio(correct & no, no)
     found |= {
+        "precision": ratio(correct & yes, said_yes),
         "f1": ratio(2 * (correct & yes), yes.astype(int) + said_yes),
-        "auroc_hard": lambda weights: (sensitivity(weights) + specificity(weights)) / 2,
+        "auroc_hard": average(sensitivity, specificity),
         "yes_rate": ratio(said_yes, yes | no),
         "sensitivity": sensitivity,
         "specificity": specificity,
@@ -103,6 +109,25 @@ def accuracies(marks: Sequence[Mark], correct: ArrayLike) -> dict[str, Statistic
     return found
 
 
+def all_right(
+    marks: Sequence[Mark], groups: Sequence[Hashable], correct: Sequence[bool] | None = None
+) -> tuple[Floats, Floats]:
+    """The two sides of a `ratio`: the groups whose every answer is right, and all the groups.
+
+    `groups` has a key for each mark, or None to leave it out. Each seed has its own groups.
+    A group is counted at its first item.
+    """
+    right, counted = np.zeros(len(marks)), np.zeros(len(marks))
+    firsts: dict[Hashable, int] = {}
+    for at, (each, group) in enumerate(zip(marks, groups, strict=True)):
+        if group is not None:
+            first = firsts.setdefault((each.record.seed, group), at)
+            if first == at:
+                right[at] = counted[at] = 1
+            right[first] *= each.correct if correct is None else correct[at]
+    return right, counted
+
+
 def majority_accuracy(marks: Sequence[Mark]) -> float:
     """The accuracy of always giving the commonest of yes and no, and the commonest letter."""
     verdicts = Counter(each.gold for each in marks if each.is_yes_no)
@@ -114,4 +139,4 @@ def majority_accuracy(marks: Sequence[Mark]) -> float:
 def _read(text: str, kind: Kind, question: str, options: tuple[str, ...]) -> str | None:
     if kind == "yes_no":
         return replies.parse_yes_no(text, question)
-    return replies.parse_options(text, options) or None
+    return (replies.parse_options(text, options, question) or None) if options else None

@@ -1,0 +1,121 @@
+"""The medical benchmarks whose metrics are the usual ones, broken down by their own columns."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+from medvcd_sdk.evaluation.datasets.format import DatasetFormat, Entry
+from medvcd_sdk.evaluation.datasets.options import read_options
+from medvcd_sdk.evaluation.datasets.tables import Row, Table
+
+# What the LLaVA-style files add to a question, and our own prompt adds again.
+_ADDITIONS = re.compile(
+    r"^<image>|(?:Please choose from the following two options: \[yes, no\]\s*)?(?:<image>)?$"
+)
+_YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
+
+
+class _MarkedClosed(DatasetFormat):
+    """A file whose `answer_type` marks the closed questions, some of which are either-or ones."""
+
+    def read(self, table: Table) -> Iterator[Entry]:
+        for row in table.rows:
+            yield Entry(row, kind="closed" if row.text("answer_type").upper() == "CLOSED" else None)
+
+
+class VQARAD(_MarkedClosed):
+    """VQA-RAD (Lau et al. 2018). One file holds its training and test questions."""
+
+    name = "vqa-rad"
+    columns = frozenset({"qid", "image_name", "question", "answer_type", "phrase_type"})
+    default_rows: ClassVar[Mapping[str, str]] = {"phrase_type": "test*"}
+    breakdowns = ("image_organ",)
+
+
+class SLAKE(_MarkedClosed):
+    """SLAKE (Liu et al. 2021). Each file holds English and Chinese questions."""
+
+    name = "slake"
+    columns = frozenset({"qid", "img_name", "question", "answer_type", "q_lang"})
+    default_rows: ClassVar[Mapping[str, str]] = {"q_lang": "en"}
+    breakdowns = ("modality", "base_type")
+
+
+class PathVQA(DatasetFormat):
+    """PathVQA (He et al. 2020), as its authors' JSON files hold it: a row for each image."""
+
+    name = "pathvqa"
+    columns = frozenset({"img_id", "sentf", "labelf"})
+
+    def read(self, table: Table) -> Iterator[Entry]:
+        """Each label maps answers to scores. The best one is the reference."""
+        for row in table.rows:
+            name, pairs = row.text("img_id"), (row["sentf"]["pvqa"], row["labelf"]["pvqa"])
+            for number, (question, label) in enumerate(zip(*pairs, strict=True)):
+                answer = max(label, key=label.__getitem__, default="")
+                image = f"{name}.jpg"
+                yield Entry(row, f"{name}/{number}", image, question=question, answer=answer)
+
+
+class OmniMedVQA(DatasetFormat):
+    """OmniMedVQA (Hu et al. 2024): multiple-choice questions over twelve modalities."""
+
+    name = "omnimedvqa"
+    columns = frozenset({"question_type", "question", "gt_answer", "image_path", "option_a"})
+    breakdowns = ("modality_type", "question_type")
+
+    def read(self, table: Table) -> Iterator[Entry]:
+        """Some of its files name the modality's column `modality`."""
+        for row in table.rows:
+            modality = row.text("modality_type") or row.text("modality")
+            yield Entry(row, answer=row["gt_answer"], tags={"modality_type": modality})
+
+
+class MedHEval(DatasetFormat):
+    """MedHEval (Chang et al. 2025): closed questions, open ones and reports."""
+
+    name = "medheval"
+    columns = frozenset({"qid", "img_id", "img_name", "question"})
+
+    def matches(self, table: Table) -> bool:
+        """Each of its files has one of three columns that say what it tests."""
+        marks = {"hallucination_type", "ground_truth_type", "structured_answer"}
+        return super().matches(table) and not marks.isdisjoint(table.columns)
+
+    def read(self, table: Table) -> Iterator[Entry]:
+        """A "binary" question is a yes/no one even if its reference is prose."""
+        for row in table.rows:
+            kind = None
+            if isinstance(row.get("structured_answer"), dict):
+                kind = "report"
+            elif "binary" in (row.get("question_type"), row.get("ground_truth_type")):
+                kind = None if read_options(row.get("choices"), row["question"])[1:] else "yes_no"
+            yield Entry(row, kind=kind)
+
+
+class CARES(DatasetFormat):
+    """CARES, RULE and MMed-RAG, whose questions end in LLaVA's `<image>` or an instruction."""
+
+    name = "cares"
+    columns = frozenset({"question_id", "image"})
+
+    def matches(self, table: Table) -> bool:
+        """Those endings decide."""
+        return super().matches(table) and any(_bare(row) != _asked(row) for row in table.rows)
+
+    def read(self, table: Table) -> Iterator[Entry]:
+        """A yes/no set is asked as one throughout, though a few of its references are prose."""
+        verdicts = sum(bool(_YES_OR_NO.match(row.text("answer"))) for row in table.rows)
+        kind = "yes_no" if verdicts >= 0.95 * len(table.rows) else None
+        return (Entry(row, question=_bare(row), kind=kind) for row in table.rows)
+
+
+def _asked(row: Row) -> str:
+    return row.text("question") or row.text("text")
+
+
+def _bare(row: Row) -> str:
+    return _ADDITIONS.sub("", _asked(row)).strip()
+
+
+FORMATS = (VQARAD, SLAKE, PathVQA, OmniMedVQA, MedHEval, CARES)
