@@ -1,4 +1,7 @@
 import csv
+import errno
+import io
+import os
 import re
 from base64 import b64decode
 from dataclasses import replace
@@ -6,12 +9,17 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from medvcd_sdk.errors import InputError
+from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.report import sheets
 from medvcd_sdk.evaluation.report.comparison import compare
-from medvcd_sdk.evaluation.scoring import score
+from medvcd_sdk.evaluation.report.verdicts import CONTROLS, decide
+from medvcd_sdk.evaluation.report.writing import write_report
+from medvcd_sdk.evaluation.scoring import score, score_records
 
 GOLD = np.arange(200) % 2 == 0
 # Plain decoding ranks the items fairly well, and says yes too seldom.
@@ -43,8 +51,20 @@ def arm(method, logits, **fields):
 
 
 def arms_of(*paths, **options):
-    [arms] = compare(score(*paths, **options)).values()
-    return {each.first.method: each for each in arms}
+    [study] = compare(score(*paths, **options))
+    return {each.first.method: each for each in study.arms}
+
+
+def right_on(method, right, size=100, **fields):
+    """An arm with no scores for a yes-bias to use, and an image for each item."""
+    logits = [1 if (n in right) == GOLD[n] else -1 for n in range(size)]
+    records = arm(method, logits, choices=None, **fields)
+    return [replace(record, image=f"{record.id}.png") for record in records]
+
+
+def headline(records):
+    scores = score_records(records)
+    return decide(scores, compare(scores)).headline
 
 
 def sheet(path):
@@ -125,11 +145,12 @@ def test_the_files_agree_and_users_text_stays_text(medvcd, run_folder):
     assert float(figures["'" + name, "exact_match"]["vs_plain"]) == 1
     for text in (html, markdown, latex):
         assert f"{100 * float(accuracy['vs_plain']):+.1f}" in text
-        assert "a yes-rate shift can explain" in text and "patient-" not in text
+        assert "a yes-rate shift can explain" in text
+    assert "patient-" not in markdown + latex
 
-    assert not re.search(r"<script|src=x>|https?:", html)
+    assert not re.search(r"=<script|src=x>|https?:", html)
     images = [b64decode(image) for image in re.findall(r"base64,([^\"]+)", html)]
-    assert len(images) == 3
+    assert len(images) == 6
     assert all("$x^$" in "".join(ElementTree.fromstring(image).itertext()) for image in images)
     rendered = MarkdownIt().enable("table").render(markdown)
     assert "<td>=&lt;script&gt;|[a](b) $x^$ 5% \\input{a} _&amp;</td>" in rendered
@@ -144,3 +165,138 @@ def test_a_report_replaces_its_own_files_but_not_the_users(medvcd, answer_file, 
         medvcd("report", path, "--out", tmp_path)
     assert (tmp_path / "report.md").read_text() == "mine"
     assert medvcd("report", path).stdout == medvcd("report", path).stdout
+
+
+PLAIN = right_on("plain", range(60))
+
+
+@pytest.mark.parametrize(
+    ("others", "start", "end"),
+    [
+        ({}, "Nothing is compared: plain has Accuracy 60.0% [50.2, 69.1]", "stands alone."),
+        ({"a": 80}, "a beat plain decoding: it changed Accuracy by +20.0 points", "beyond noise."),
+        ({"a": 80, "b": 79}, "a beat", "2 comparisons, though it is not clearly ahead of b."),
+        ({"a": 63}, "No method won", "which is within noise."),
+        ({"a": 30}, "No method won", "which is clearly worse."),
+        ({"a": 67}, "a beat", "beyond noise."),
+        (
+            {"a": 67, "b": 60, "c": 60, "d": 60},
+            "No method won against plain decoding: the best, a,",
+            "within noise after allowing for 4 comparisons.",
+        ),
+        ({"a": 80, "cutoff": 78}, "No method won", "cutoff gives at least half of that."),
+        ({"a": 95, "cutoff": 70}, "a beat", "after allowing for 2 comparisons."),
+        ({"a": 60, "cutoff": 90}, "No method won", "a control that never looks at the image."),
+    ],
+)
+def test_the_first_sentence(others, start, end):
+    records = [each for name, right in others.items() for each in right_on(name, range(right))]
+    sentence = headline(PLAIN + records)
+    assert sentence.startswith(start) and sentence.endswith(end)
+
+
+def test_a_lean_or_a_score_under_the_majoritys_is_no_clean_win():
+    assert "a constant lean" in headline(arm("plain", LOGITS) + arm("leans", LOGITS + 1.5))
+    unparsed = right_on("plain", range(60), reply="Maybe")
+    assert "commonest answer does as well (50.0%)" in headline(unparsed + right_on("a", range(40)))
+
+
+def test_systems_without_plain_decoding_are_ranked():
+    def systems(*rights):
+        names = {"family": "", "method": "as given"}
+        arms = (right_on("", range(right), model=f"m{right}") for right in rights)
+        return [replace(record, **names) for each in arms for record in each]
+
+    assert headline(systems(60, 90)).startswith("m90 won: it differs from m60 in Accuracy by +30.0")
+    assert headline(systems(60, 90, 88)).startswith("Nothing won: the best, m90, differs from m88")
+
+
+def test_several_datasets_share_one_sentence_and_one_allowance():
+    records = []
+    for dataset, right in {"x": 90, "y": 66, "z": 60}.items():
+        records += right_on("plain", range(60), dataset=dataset)
+        records += right_on("a", range(right), dataset=dataset)
+    assert "a won 1 and 2 had no winner" in headline(records)
+
+
+def test_the_controls_are_the_methods_that_never_look():
+    from medvcd_sdk.methods import controls
+
+    assert set(CONTROLS) == {controls.CutoffOnly.name, controls.YesBias.name}
+
+
+def test_items_csv_marks_every_answer(tmp_path):
+    replies = {"right": "Yes", "wrong": "No", "unparsed": "Maybe", "failed": ""}
+    [first] = arm("plain", [1])
+    records = [replace(first, id=result, reply=reply) for result, reply in replies.items()]
+    records[-1] = replace(records[-1], error="No image.")
+    replies = {"exact": "left lung", "partial": "left", "no overlap": "heart"}
+    records += [
+        replace(first, id=result, reply=reply, kind="open", gold="Left lung")
+        for result, reply in replies.items()
+    ]
+    write_report(score_records(records), tmp_path)
+    rows = {row["result"]: row for row in sheet(tmp_path / "items.csv")}
+    assert len(rows) == 7 and all(row["id"] == result for result, row in rows.items())
+    assert [rows[each]["correct"] for each in ("right", "failed", "exact")] == ["True", "False", ""]
+    assert float(rows["partial"]["token_recall"]) == 0.5
+    assert rows["right"]["image"] == "patient-0.png"
+
+
+def test_latex_has_the_chosen_rows_and_columns_and_plots_name_their_axes(medvcd, run_folder):
+    folder = run_folder(PLAIN + right_on("a", range(80)) + right_on("b", range(90)))
+    rows = "--latex-row", "a", "--latex-row", "plain"
+    medvcd("report", folder, *rows, "--latex-columns", "f1,accuracy,accuracy_vs_plain")
+    latex = (folder / "report/report.tex").read_text("utf-8")
+    header, ours, plain = (line for line in latex.splitlines() if line.endswith(r"\\"))
+    assert header == r"Method & F1 & Accuracy & Accuracy vs plain \\"
+    assert ours.startswith(r"a & \textbf{80.0}") and plain.startswith("plain & 60.0")
+    assert "+20.0" in ours and r"\label{tab:data:scores}" in latex
+    plot = folder / "report/plots/data.accuracy-vs-plain.svg"
+    assert {"Method", "Accuracy minus plain's (points)"} <= {
+        *ElementTree.parse(plot).getroot().itertext()
+    }
+    assert plot.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    for option in ("--latex-row", "--latex-columns"):
+        with pytest.raises(OptionError, match="Choose from"):
+            medvcd("report", folder, option, "nope")
+
+
+def test_files_are_private_and_survive_a_failed_write(tmp_path, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def full(_):
+        writes.append(1)
+        if len(writes) > 1:  # The first is the list of files.
+            raise OSError(errno.ENOSPC, "No space left")
+
+    umask, writes = os.umask(0), []
+    try:
+        write_report(score_records(PLAIN), tmp_path / "report")
+    finally:
+        os.umask(umask)
+    assert all(path.stat().st_mode & 0o007 == 0 for path in tmp_path.rglob("*"))
+    before = contents()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(InputError, match="No space left"):
+        write_report(score_records(right_on("plain", range(9))), tmp_path / "report")
+    assert contents() == before
+
+
+def test_a_new_report_removes_its_old_plots_and_nothing_else(tmp_path):
+    write_report(score_records(PLAIN), tmp_path)
+    (tmp_path / "plots/mine.svg").write_text("mine")
+    write_report(score_records(right_on("plain", range(9), dataset="new")), tmp_path)
+    assert {path.name.split(".")[0] for path in (tmp_path / "plots").iterdir()} == {"new", "mine"}
+
+
+@given(st.text('a ;,\t\r\n"=+-@', max_size=8))
+@example("a;=1+1")
+@example('a;"=1+1"\n@b\t -c')
+def test_no_separator_turns_a_reply_into_a_formula(reply):
+    records = [replace(PLAIN[0], reply=reply), replace(PLAIN[0], method="a", family="a")]
+    text = sheets.changes(compare(score_records(records)))
+    for separator in ",;\t":
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+        assert not [cell for row in rows for cell in row if re.match(r" *[=+\-@]", cell)]

@@ -153,34 +153,6 @@ def intervals(
     return found
 
 
-def bootstrap(
-    statistics: Mapping[str, Statistic], images: Sequence[Hashable], seed: int = 0
-) -> dict[str, Estimate]:
-    """Percentile intervals. Whole images are resampled, as questions on one are not independent.
-
-    `images` has a key for each item. Undefined statistics are left out of the result.
-    """
-    values = {name: evaluate(each, len(images)) for name, each in statistics.items()}
-    defined = {name: value for name, value in values.items() if value is not None}
-    numbers = {image: number for number, image in enumerate(dict.fromkeys(images))}
-    if len(numbers) < 2 or not defined:
-        return {name: Estimate(value) for name, value in defined.items()}
-    image_of_item = np.array([numbers[image] for image in images])
-    random, count = np.random.default_rng(seed), len(numbers)
-    draws = {name: np.empty(2000) for name in defined}
-    step = max(1, _WEIGHTS_AT_ONCE // len(images))
-    for start in range(0, 2000, step):
-        picks = random.integers(count, size=(min(step, 2000 - start), count))
-        times_picked = np.stack([np.bincount(row, minlength=count) for row in picks])
-        weights = times_picked.astype(float).take(image_of_item, axis=1)
-        for name, drawn in draws.items():
-            drawn[start : start + step] = statistics[name](weights)
-    return {
-        name: Estimate(value, *np.nanpercentile(draws[name], [2.5, 97.5]).tolist())
-        for name, value in defined.items()
-    }
-
-
 def holm(p_values: Sequence[float]) -> list[float]:
     """P-values raised by Holm's rule, so that they allow for how many tests were made."""
     order = np.argsort(p_values)
@@ -252,7 +224,7 @@ def _effective_count(sizes: NDArray[np.number]) -> float:
 
 def _wilson(value: float, spread: _Spread) -> Estimate:
     """Wilson's interval, at the number of independent items that would give this variance."""
-    share, images = min(value, 1), spread.images
+    share, images = min(max(value, 0), 1), spread.images
     binomial = share * (1 - share)
     measured = (spread.influence**2).sum() / binomial if binomial > 1e-12 else 1 / images
     # A few images can agree by luck, so two more are imagined that are all right or all wrong.

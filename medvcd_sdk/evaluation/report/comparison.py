@@ -1,24 +1,17 @@
 """Each arm's figures, and how they differ from plain decoding's on the same items."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from medvcd_sdk.evaluation.items import Record, grouped
 from medvcd_sdk.evaluation.metrics import closed
 from medvcd_sdk.evaluation.metrics.bias import with_best_yes_bias
-from medvcd_sdk.evaluation.metrics.statistics import Estimate, bootstrap, difference, evaluate
-from medvcd_sdk.evaluation.scoring import (
-    SECTIONS,
-    Scores,
-    Section,
-    cost,
-    images_of,
-    within,
-)
-
-_BIASED_METRICS: tuple[Literal["accuracy", "f1"], ...] = ("accuracy", "f1")
+from medvcd_sdk.evaluation.metrics.metric import Figure
+from medvcd_sdk.evaluation.metrics.statistics import Estimate, difference, evaluate, intervals
+from medvcd_sdk.evaluation.plugins import figures
+from medvcd_sdk.evaluation.report.labels import by_value, units
+from medvcd_sdk.evaluation.scoring import SECTIONS, Scores, Section, cost, images_of, within
 
 
 @dataclass(frozen=True)
@@ -32,6 +25,8 @@ class YesBias:
 
 @dataclass(frozen=True)
 class Change:
+    """An answer that differs from plain decoding's."""
+
     record: Record
     plain_reply: str
     outcome: Literal["fixed", "broken", "still wrong", "still right", "reworded"]
@@ -39,6 +34,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A method against plain decoding, on the `paired` answers that both have."""
+
     paired: int
     differences: dict[str, Estimate]
     yes_bias: dict[str, YesBias]
@@ -46,7 +43,7 @@ class Comparison:
     time_ratio: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arm:
     """A model and a method on one dataset, with its seeds pooled."""
 
@@ -58,6 +55,7 @@ class Arm:
 
     @property
     def first(self) -> Record:
+        """A record that stands for the arm: all share its model, method and search."""
         return self.records[0]
 
     @property
@@ -67,26 +65,130 @@ class Arm:
         return [name for name, bias in biases.items() if bias.explains_gain]
 
 
-def compare(scores: Scores) -> dict[str, list[Arm]]:
-    """Arms under a title for each dataset and condition. A control comes before its methods."""
-    studies = {}
+@dataclass(frozen=True, eq=False)
+class Study:
+    """Every arm on one dataset under one condition. Plain decoding comes before its methods."""
+
+    title: str
+    arms: list[Arm]
+    abouts: dict[str, Figure]  # Each metric that an arm has a value of, in the order to show.
+    mains: list[str]  # The metric to judge by, then the other section's if there is one.
+    breakdowns: dict[str, dict[str, list[Arm]]]  # By column and value.
+
+    @property
+    def metric(self) -> str:
+        """The metric to judge by. Blank if none could be computed."""
+        return self.mains[0] if self.mains else ""
+
+    @property
+    def about(self) -> Figure:
+        """How that metric is shown."""
+        return self.abouts[self.metric]
+
+    @property
+    def sign(self) -> int:
+        """1 if more of that metric is better, and -1 if less is."""
+        return -1 if self.about.better == "lower" else 1
+
+    @property
+    def many_models(self) -> bool:
+        """Whether a row needs its model's name."""
+        return any(arm.first.model != self.arms[0].first.model for arm in self.arms)
+
+    @property
+    def caption(self) -> str:
+        """The title, with the model if there is only one."""
+        model = "" if self.many_models else self.arms[0].first.model
+        return (
+            f"{model} on {self.title}"
+            if model and self.arms[0].first.dataset
+            else model or self.title
+        )
+
+    @property
+    def units(self) -> str:
+        """Says which scores are not in per cent."""
+        return units(self.abouts.values())
+
+    @property
+    def contests(self) -> list[list[Arm]]:
+        """The arms that vie for the best value: each model's, if several have rivals."""
+        models: dict[str, list[Arm]] = {}
+        for arm in self.arms:
+            models.setdefault(arm.first.model, []).append(arm)
+        apart = sum(len(arms) > 1 for arms in models.values()) > 1
+        return list(models.values()) if apart else [self.arms]
+
+    def name(self, arm: Arm) -> str:
+        """What tells this arm from the others."""
+        model, method = arm.first.model, arm.first.method
+        if not arm.first.family and method == "as given":  # An answer file with no method column.
+            return model
+        return f"{model}, {method}" if self.many_models else method
+
+    def heading(self, metric: str) -> str:
+        """A metric's label, with an arrow if lower is better."""
+        return self.abouts[metric].label + " ↓" * (self.abouts[metric].better == "lower")
+
+    def gain(self, arm: Arm) -> Estimate | None:
+        """The arm's difference from plain decoding in the metric to judge by."""
+        return arm.comparison.differences.get(self.metric) if arm.comparison else None
+
+
+def compare(scores: Scores) -> list[Study]:
+    """A study for each dataset and condition."""
+    studies = []
     by_study = grouped(scores.records, lambda record: (record.dataset, record.condition))
     for (dataset, condition), records in by_study.items():
-        arms = []
-        for peers in grouped(records, lambda record: (record.model, record.search)).values():
-            methods = list(grouped(peers, lambda record: record.method).values())
-            methods.sort(key=lambda method: _place(method[0]))
-            control = methods[0] if methods[0][0].family == "plain" else []
-            arms += [_arm(scores, each, [] if each is control else control) for each in methods]
-        title = dataset or "Answer files"
-        studies[title if condition == "clean" else f"{title}, {condition}"] = arms
+        arms = _arms(scores, records)
+        valued = {name for arm in arms for name in arm.estimates}
+        abouts = {name: about for name, about in figures().items() if name in valued}
+        mains = [name for name in main_metrics(scores, records) if name in valued]
+        mains = mains or [name for name, about in abouts.items() if about.better][:1]
+        breakdowns = {
+            column: {value: _arms(scores, part) for value, part in groups.items()}
+            for column, groups in scores.breakdowns(records).items()
+        }
+        title = (dataset or "Answer files") + ("" if condition == "clean" else f", {condition}")
+        studies.append(Study(title, arms, abouts, mains, breakdowns))
     return studies
 
 
-def _place(record: Record) -> tuple[bool, list[float | str]]:
-    """Plain decoding first, and a sweep by its values: 2 before 16."""
-    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", record.method)
-    return record.family != "plain", [float(p) if at % 2 else p for at, p in enumerate(parts)]
+def main_metrics(scores: Scores, records: Sequence[Record]) -> list[str]:
+    """The metric to judge these records by, then that of each section which it leaves out."""
+    parts = (records, *(within(records, section) for section in SECTIONS))
+    return list(dict.fromkeys(name for part in parts if part and (name := scores.headline(part))))
+
+
+def paired_differences(
+    scores: Scores, records: Sequence[Record], others: Sequence[Record]
+) -> dict[str, Estimate]:
+    """Each metric of `records` less that of `others`, on the items and seeds that both have."""
+    ours, theirs = _paired(records, others)
+    differences: dict[str, Estimate] = {}
+    for section in SECTIONS:
+        first, second = (
+            scores.statistics(within(side, section), section) for side in (ours, theirs)
+        )
+        paired = {name: difference(first[name], second[name]) for name in first if name in second}
+        differences |= intervals(paired, images_of(within(ours, section)))
+    return differences
+
+
+def explains(gain: float, lead: Estimate) -> bool:
+    """Whether a rival gives at least half of a gain, and the method's `lead` on it is unclear."""
+    clearly_ahead = lead.value > 0 and lead.excludes_zero
+    return gain > 0 and round(gain - 2 * lead.value, 9) >= 0 and not clearly_ahead
+
+
+def _arms(scores: Scores, records: Sequence[Record]) -> list[Arm]:
+    arms = []
+    for peers in grouped(records, lambda record: (record.model, record.search)).values():
+        methods = list(grouped(peers, lambda record: record.method).values())
+        methods.sort(key=lambda method: (method[0].family != "plain", by_value(method[0].method)))
+        control = methods[0] if methods[0][0].family == "plain" else []
+        arms += [_arm(scores, each, [] if each is control else control) for each in methods]
+    return arms
 
 
 def _arm(scores: Scores, records: list[Record], control: list[Record]) -> Arm:
@@ -100,28 +202,29 @@ def _arm(scores: Scores, records: list[Record], control: list[Record]) -> Arm:
 
 
 def _comparison(scores: Scores, records: list[Record], control: list[Record]) -> Comparison | None:
-    partners = {_pairing(record): record for record in control}
-    ours = [record for record in records if _pairing(record) in partners]
+    ours, plain = _paired(records, control)
     if not ours:
         return None
-    plain = [partners[_pairing(record)] for record in ours]
-    differences: dict[str, Estimate] = {}
-    for section in SECTIONS:
-        first, second = (
-            scores.statistics(within(side, section), section) for side in (ours, plain)
-        )
-        paired = {name: difference(first[name], second[name]) for name in first if name in second}
-        differences |= bootstrap(paired, images_of(within(ours, section)))
-    marks = [scores.marked(within(side, "closed")) for side in (ours, plain)]
+    differences = paired_differences(scores, ours, plain)
     changes = [_change(scores, *pair) for pair in zip(ours, plain, strict=True)]
     seconds, plain_seconds = (cost(side).get("seconds") for side in (ours, plain))
     return Comparison(
         paired=len(ours),
         differences=differences,
-        yes_bias=_against_yes_bias(marks[0], marks[1], differences),
+        yes_bias=_against_yes_bias(
+            scores, within(ours, "closed"), within(plain, "closed"), differences
+        ),
         changes=[change for change in changes if change],
         time_ratio=seconds / plain_seconds if seconds and plain_seconds else None,
     )
+
+
+def _paired(
+    records: Sequence[Record], others: Sequence[Record]
+) -> tuple[list[Record], list[Record]]:
+    partners = {_pairing(record): record for record in others}
+    ours = [record for record in records if _pairing(record) in partners]
+    return ours, [partners[_pairing(record)] for record in ours]
 
 
 def _pairing(record: Record) -> tuple[object, ...]:
@@ -130,44 +233,35 @@ def _pairing(record: Record) -> tuple[object, ...]:
 
 
 def _against_yes_bias(
-    ours: Sequence[closed.Mark], plain: Sequence[closed.Mark], gains: dict[str, Estimate]
+    scores: Scores, ours: list[Record], plain: list[Record], gains: dict[str, Estimate]
 ) -> dict[str, YesBias]:
     if "yes_rate" not in gains:
         return {}
-    statistics = closed.closed_statistics(ours)
-    biased = {
-        name: closed.closed_statistics(with_best_yes_bias(plain, name))[name]
-        for name in _BIASED_METRICS
-        if name in gains
-    }
-    leads = bootstrap(
+    statistics, biased = scores.statistics(ours, "closed"), {}
+    for name in dict.fromkeys(["accuracy", "f1", scores.headline(ours) or ""]):
+        if name in gains and name in statistics:
+            # A benchmark's own metric meets the bias that is best for accuracy.
+            marks = with_best_yes_bias(scores.marked(plain), "f1" if name == "f1" else "accuracy")
+            leaning = replace(scores, marks={mark.record.key: mark for mark in marks})
+            biased[name] = leaning.statistics(plain, "closed")[name]
+    leads = intervals(
         {name: difference(statistics[name], statistic) for name, statistic in biased.items()},
-        images_of(mark.record for mark in ours),
+        images_of(ours),
     )
     return {
-        name: YesBias(
-            value=value,
-            lead=leads[name],
-            explains_gain=_explains(gains[name].value, leads[name]),
-        )
+        name: YesBias(value, leads[name], explains(gains[name].value, leads[name]))
         for name, statistic in biased.items()
         if name in leads and (value := evaluate(statistic, len(ours))) is not None
     }
 
 
-def _explains(gain: float, lead: Estimate) -> bool:
-    """The bias gives at least half of a gain, and the method is not clearly ahead of it."""
-    clearly_ahead = lead.value > 0 and lead.excludes_zero
-    return gain > 0 and round(gain - 2 * lead.value, 9) >= 0 and not clearly_ahead
-
-
 def _change(scores: Scores, record: Record, plain: Record) -> Change | None:
-    if not closed.is_closed(record):
+    now, before = scores.is_right(record), scores.is_right(plain)
+    if now != before:
+        return Change(record, plain.reply, "fixed" if now else "broken")
+    if not record.is_closed:
         same = record.reply.strip() == plain.reply.strip()
         return None if same else Change(record, plain.reply, "reworded")
-    now, before = scores.marked([record, plain])
-    if now.answer == before.answer and now.correct == before.correct:
+    if scores.marks[record.key].answer == scores.marks[plain.key].answer:
         return None
-    if now.correct == before.correct:
-        return Change(record, plain.reply, "still right" if now.correct else "still wrong")
-    return Change(record, plain.reply, "fixed" if now.correct else "broken")
+    return Change(record, plain.reply, "still right" if now else "still wrong")

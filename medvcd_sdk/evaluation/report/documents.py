@@ -1,73 +1,53 @@
-"""Markdown and LaTeX. Model, method and dataset names are users' text, so every cell is escaped."""
+"""What the page, the Markdown and the LaTeX all say, and the Markdown itself."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from medvcd_sdk.evaluation.report.tables import LEGEND, Table
-
-_LATEX = str.maketrans(
-    {mark: "\\" + mark for mark in "&%$#_{}"}
-    # Braced so that a row's first character is never read as an argument of the line break.
-    | {mark: "{" + mark + "}" for mark in "[]*"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-    }
-)
+from medvcd_sdk.evaluation.report.comparison import Study
+from medvcd_sdk.evaluation.report.labels import one_line
+from medvcd_sdk.evaluation.report.tables import DIFFERENCE, LEGEND, Cell, Table
 
 
 @dataclass(frozen=True)
-class Study:
-    title: str
+class Chapter:
+    """A study in words and tables. `slug` names its files, labels and links."""
+
+    study: Study
+    slug: str
+    sentences: list[str]
     cautions: list[str]
     tables: list[Table]
 
 
-def one_line(text: str) -> str:
-    return " ".join("".join(mark if mark.isprintable() else " " for mark in text).split())
+def markdown(headline: str, chapters: Sequence[Chapter], notes: Sequence[str]) -> str:
+    """report.md. Names are users' text, so everything is escaped."""
+    blocks = ["# Results", f"**{_escape(headline)}**", *map(_escape, notes)]
+    for chapter in chapters:
+        blocks += [f"## {_escape(chapter.study.caption)}", *map(_escape, chapter.sentences)]
+        blocks += [f"{_escape(chapter.study.units)}."]
+        blocks += [f"**Caution.** {_escape(caution)}" for caution in chapter.cautions]
+        for table in chapter.tables:
+            lines = (f"| {' | '.join(row)} |" for row in _rows(table))
+            blocks += [f"### {_escape(table.title)}", "\n".join(lines)]
+    return "\n\n".join([*blocks, "## How to read this", _escape(LEGEND)]) + "\n"
 
 
-def markdown(studies: Sequence[Study], notes: Sequence[str]) -> str:
-    blocks = ["# Results", _markdown(LEGEND), *map(_markdown, notes)]
-    for study in studies:
-        blocks += [f"## {_markdown(study.title)}"]
-        blocks += [f"**Caution.** {_markdown(caution)}" for caution in study.cautions]
-        for table in study.tables:
-            rows = [table.header, ["---"] * len(table.header), *table.rows]
-            lines = (f"| {' | '.join(map(_markdown, row))} |" for row in rows)
-            blocks += [f"### {table.title}", "\n".join(lines)]
-    return "\n\n".join(blocks) + "\n"
+def _rows(table: Table) -> Iterator[list[str]]:
+    yield [_escape(name) for name in table.header]
+    yield ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
+    for row in table.rows:
+        yield [_cell(cell) for cell in row]
+        if any(cell.change for cell in row):
+            names = [""] * (table.names - 1) + [DIFFERENCE]
+            yield names + [cell.change for cell in row[table.names :]]
 
 
-def latex(studies: Sequence[Study], notes: Sequence[str]) -> str:
-    """A fragment to \\input."""
-    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
-    lines += [f"% {one_line(note)}" for note in (LEGEND, *notes)]
-    for study in studies:
-        for position, table in enumerate(study.tables):
-            cautions = study.cautions if position == 0 else []
-            lines += _latex_table(table, " ".join([f"{study.title}: {table.title}.", *cautions]))
-    return "\n".join(lines) + "\n"
+def _cell(cell: Cell) -> str:
+    text = f"**{_escape(cell.text)}**" if cell.is_best else _escape(cell.text)
+    return f"{text} {cell.interval}".strip()
 
 
-def _markdown(text: str) -> str:
+def _escape(text: str) -> str:
     # Brackets are left alone unless they could open a link, to keep intervals readable.
     return re.sub(r"[\\`*_|<>&#~$]|(?<=\])[(\[:]|(?<=!)\[", r"\\\g<0>", one_line(text))
-
-
-def _latex_table(table: Table, caption: str) -> Iterator[str]:
-    def row(cells: list[str]) -> str:
-        return " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
-
-    names = table.header.index("n")
-    yield from ("", r"\begin{table}[htp]", r"\centering")
-    yield rf"\caption{{{one_line(caption).translate(_LATEX)}}}"
-    yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-    yield rf"\begin{{tabular}}{{{'l' * names}{'r' * (len(table.header) - names)}}}"
-    yield from (r"\toprule", row(table.header), r"\midrule", *map(row, table.rows))
-    yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}")

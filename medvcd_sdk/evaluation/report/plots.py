@@ -1,96 +1,132 @@
-"""The page's plots, each as a caption and an SVG image."""
+"""The report's plots, each as SVG and PDF. One is as wide as a phone or a paper's column."""
 
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from textwrap import fill
 from typing import Any
 
-from matplotlib import rc_context
+from matplotlib import rc_context, style
 from matplotlib.figure import Figure
 
 from medvcd_sdk.evaluation.metrics.statistics import Estimate, risk_coverage
-from medvcd_sdk.evaluation.report.comparison import Arm
-from medvcd_sdk.evaluation.report.documents import one_line
-from medvcd_sdk.evaluation.report.labels import LABELS
+from medvcd_sdk.evaluation.report.comparison import Arm, Study
+from medvcd_sdk.evaluation.report.labels import one_line, slugs
 
-_HEADLINES = ("accuracy", "yes_rate", "auroc", "rouge_l", "radgraph", "chair")
+_WIDTH = 4.6  # Inches.
 _POINTS_ON_A_CURVE = 500
+_INK, _PLAIN = "#0b62d6", "#4d5868"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A "$" in a name is text.
-    "text.usetex": False,
+    "font.size": 9.5,
     "svg.fonttype": "none",
     "svg.hashsalt": "medvcd",
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e9ee",
 }
-_NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+_NO_METADATA = {
+    "svg": dict.fromkeys(("Date", "Creator", "Format", "Type")),
+    "pdf": dict.fromkeys(("CreationDate", "Creator", "Producer")),
+}
 
 
-def plots(arms: Sequence[Arm]) -> Iterator[tuple[str, bytes]]:
-    """Plots for the arms of one model. One with nothing to show is left out."""
-    captions = {
-        _values: "Each method in per cent, with 95% intervals.",
-        _differences: "Points of difference from plain decoding, with 95% intervals.",
-        _risk_coverage: "Risk and coverage: errors among the answers given with most confidence.",
-    }
-    for draw, caption in captions.items():
-        image = io.BytesIO()
-        with rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # The browser draws the letters.
-            if figure := draw(arms):
-                figure.savefig(image, format="svg", metadata=_NO_METADATA)
-        if image.tell():
-            yield caption, image.getvalue()
+@dataclass(frozen=True)
+class Plot:
+    """A figure's file name without its ending, its caption, and its bytes under each ending."""
+
+    name: str
+    caption: str
+    files: dict[str, bytes]
 
 
-def _values(arms: Sequence[Arm]) -> Figure | None:
-    return _intervals({_name(arm): arm.estimates for arm in arms})
+def plots(study: Study, slug: str) -> list[Plot]:
+    """A study's plots, apart for each model that has methods of its own."""
+    found = []
+    models = [arms[0].first.model if len(study.contests) > 1 else "" for arms in study.contests]
+    with style.context("default"), rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # In the SVG, the browser draws the letters.
+        for model, prefix, arms in zip(models, slugs(models), study.contests, strict=True):
+            names = {arm: _label(arm.first.method if model else study.name(arm)) for arm in arms}
+            drawn = list(_figures(study, names))
+            for name, (_, caption, figure) in zip(slugs(d[0] for d in drawn), drawn, strict=True):
+                stem = f"{slug}.{prefix}.{name}" if model else f"{slug}.{name}"
+                files = {ending: _saved(figure, ending) for ending in _NO_METADATA}
+                found.append(Plot(stem, f"{model}. {caption}" if model else caption, files))
+    return found
 
 
-def _differences(arms: Sequence[Arm]) -> Figure | None:
-    return _intervals({_name(arm): arm.comparison.differences for arm in arms if arm.comparison})
+def _figures(study: Study, names: Mapping[Arm, str]) -> Iterator[tuple[str, str, Figure]]:
+    for metric in dict.fromkeys([*study.mains, *{"yes_rate"} & study.abouts.keys()]):
+        about = study.abouts[metric]
+        scale, lower = 100 if about.percent else 1, ", lower is better" * (about.better == "lower")
+        values = [(arm, arm.estimates[metric]) for arm in names if metric in arm.estimates]
+        if values:
+            axis = f"{about.label}{' (%)' * about.percent}{lower}"
+            figure = _intervals(values, names, scale, axis)
+            yield metric, f"{about.label}, with 95% intervals.", figure
+        gains = [
+            (arm, arm.comparison.differences[metric])
+            for arm in names
+            if arm.comparison and metric in arm.comparison.differences
+        ]
+        if gains and metric in study.mains:
+            axis = f"{about.label} minus plain's{' (points)' * about.percent}{lower}"
+            figure = _intervals(gains, names, scale, axis)
+            figure.axes[0].axvline(0, color=_PLAIN, linewidth=0.9, zorder=1)
+            caption = f"{about.label} against plain decoding, with paired 95% intervals."
+            yield f"{metric}-vs-plain", caption, figure
+    if sure := [arm for arm in names if any(mark.confidence is not None for mark in arm.marks)]:
+        caption = "Errors among the closed answers given with most confidence."
+        yield "risk-coverage", caption, _risk_coverage(sure, names)
 
 
-def _intervals(rows: Mapping[str, Mapping[str, Estimate]]) -> Figure | None:
-    metrics = [name for name in _HEADLINES if any(name in row for row in rows.values())]
-    if not metrics:
-        return None
-    figure = Figure(figsize=(10, 1 + 0.45 * len(rows)), layout="constrained")
-    panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
-    for axes, metric in zip(panels, metrics, strict=True):
-        axes.axvline(0, color="grey", linewidth=0.8)
-        axes.set_title(LABELS[metric], fontsize="medium")
-        for position, row in enumerate(rows.values()):
-            if found := row.get(metric):
-                axes.plot(100 * found.value, position, "o", color="C0")
-                if found.low is not None and found.high is not None:
-                    axes.hlines(position, 100 * found.low, 100 * found.high, color="C0")
-    panels[0].set_yticks(range(len(rows)), list(rows))
-    panels[0].set_ylim(len(rows) - 0.5, -0.5)
+def _intervals(
+    rows: Sequence[tuple[Arm, Estimate]], names: Mapping[Arm, str], scale: float, axis: str
+) -> Figure:
+    labels = [names[arm] for arm, _ in rows]
+    lines = 1 + max(label.count("\n") for label in labels)
+    figure = Figure(figsize=(_WIDTH, 0.9 + (0.14 + 0.16 * lines) * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for position, (arm, found) in enumerate(rows):
+        colour = _PLAIN if arm.first.family == "plain" else _INK
+        axes.plot(scale * found.value, position, "o", color=colour)
+        if found.low is not None and found.high is not None:
+            axes.hlines(position, scale * found.low, scale * found.high, color=colour)
+    axes.set_yticks(range(len(rows)), labels)
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=_label(axis, 36), ylabel="Method")
+    axes.grid(axis="x")
     return figure
 
 
-def _risk_coverage(arms: Sequence[Arm]) -> Figure | None:
-    scored = [arm for arm in arms if any(mark.confidence is not None for mark in arm.marks)]
-    if not scored:
-        return None
-    figure = Figure(figsize=(10, max(3.6, 0.35 * len(scored))), layout="constrained")
+def _risk_coverage(arms: Sequence[Arm], names: Mapping[Arm, str]) -> Figure:
+    legend_lines = sum(1 + names[arm].count("\n") for arm in arms)
+    figure = Figure(figsize=(_WIDTH, 2.6 + 0.11 * legend_lines), layout="constrained")
     axes = figure.subplots()
-    for position, arm in enumerate(scored):
+    for position, arm in enumerate(arms):
         # An unparsed reply is the first to be withheld, however sure its tokens were.
         confidence = [(mark.confidence or 0) if mark.answer else -1 for mark in arm.marks]
         _, coverage, risk = risk_coverage(confidence, [mark.correct for mark in arm.marks])
         shown = slice(None, None, -max(1, len(risk) // _POINTS_ON_A_CURVE))
-        line = ("-", "--", ":")[position // 10 % 3]  # There are ten colours.
-        axes.plot(100 * coverage[shown], 100 * risk[shown], ("o" if len(risk) < 30 else "") + line)
+        line = ("o" if len(risk) < 30 else "") + ("-", "--", ":")[position % 3]  # For grey print.
+        axes.plot(100 * coverage[shown], 100 * risk[shown], line, linewidth=1.2, markersize=3)
     axes.set(xlabel="Closed questions answered (%)", ylabel="Wrong among them (%)", xlim=(0, 101))
     axes.set_ylim(bottom=0)
-    figure.legend(
-        list(axes.lines), [_name(arm) for arm in scored], loc="outside right upper", frameon=False
-    )
+    axes.grid()
+    labels = [names[arm] for arm in arms]
+    figure.legend(list(axes.lines), labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
-def _name(arm: Arm) -> str:
-    return fill(one_line(arm.first.method), 36)
+def _label(text: str, width: int = 22) -> str:
+    return fill(one_line(text), width, max_lines=5, placeholder="…")
+
+
+def _saved(figure: Figure, ending: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=ending, metadata=_NO_METADATA[ending])
+    figure.set_layout_engine("none")  # Laying it out is most of the cost, and once is enough.
+    return file.getvalue()

@@ -1,26 +1,69 @@
-"""CSV files: every figure at full precision, and every changed answer."""
+"""CSV files: every figure at full precision, every answer, and every changed answer."""
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from medvcd_sdk.evaluation.metrics.closed import majority_accuracy
 from medvcd_sdk.evaluation.metrics.statistics import Estimate
-from medvcd_sdk.evaluation.report.comparison import Arm
+from medvcd_sdk.evaluation.report.answers import Marked
+from medvcd_sdk.evaluation.report.comparison import Arm, Study
 from medvcd_sdk.evaluation.scoring import cost
 
+EXCEL_MARK = "\ufeff"  # Excel needs it to read replies as UTF-8.
 _ARM = ("dataset", "condition", "model", "method", "search")
 _FIGURES = ("metric", "value", "low", "high", "vs_plain", "vs_plain_low", "vs_plain_high")
 _BIAS = ("best_yes_bias", "yes_shift_explains_gain")
 _CHANGES = ("seed", "id", "outcome", "question", "reference", "plain_reply", "reply")
+_ITEM = ("seed", "id", "image", "kind", "question", "options", "reference")
+_ANSWER = ("reply", "read_as", "result", "correct", "vs_plain", "confidence", "error")
+# A spreadsheet that splits at ";" or tabs ignores our quotes, so a cell may start at any of these.
+_FORMULA_START = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=(?:[^\S\t\r\n]|")*[=+\-@])""")
 
 
-def figures(arms: Sequence[Arm]) -> str:
+def figures(studies: Sequence[Study]) -> str:
+    """report.csv: a row for each arm and figure."""
+    arms = (arm for study in studies for arm in study.arms)
     rows = ((*_names(arm), *row) for arm in arms for row in _figures(arm))
     return _sheet((*_ARM, *_FIGURES, *_BIAS), rows)
 
 
-def changes(arms: Sequence[Arm]) -> str:
+def breakdowns(studies: Sequence[Study]) -> str:
+    """breakdowns.csv: the same figures, for each value of each column that scores are split by."""
+    rows = (
+        (*_names(arm), column, value, *row)
+        for study in studies
+        for column, groups in study.breakdowns.items()
+        for value, arms in groups.items()
+        for arm in arms
+        for row in _figures(arm)
+    )
+    return EXCEL_MARK + _sheet((*_ARM, "by", "group", *_FIGURES, *_BIAS), rows)
+
+
+def items(answers: Sequence[Marked]) -> str:
+    """items.csv: a row for each answer, with its groups and its own value of each open metric."""
+    columns = list(dict.fromkeys(name for each in answers for name in each.groups))
+    metrics = list(dict.fromkeys(name for each in answers for name in each.values))
+    rows = (
+        (
+            *_names(each.arm),
+            *(it.seed, it.id, it.image, it.kind, it.question, " | ".join(it.options), it.gold),
+            *(it.reply, each.read_as, each.result, each.correct, each.outcome),
+            *(it.confidence, it.error),
+            *map(each.groups.get, columns),
+            *map(each.values.get, metrics),
+        )
+        for each in answers
+        for it in [each.record]
+    )
+    header = (*_ARM, *_ITEM, *_ANSWER, *(f"by_{name}" for name in columns), *metrics)
+    return EXCEL_MARK + _sheet(header, rows)
+
+
+def changes(studies: Sequence[Study]) -> str:
+    """changed.csv: each answer that differs from plain decoding's, beside that one."""
     rows = (
         (
             *_names(arm),
@@ -32,11 +75,12 @@ def changes(arms: Sequence[Arm]) -> str:
             each.plain_reply,
             it.reply,
         )
-        for arm in arms
+        for study in studies
+        for arm in study.arms
         for each in (arm.comparison.changes if arm.comparison else [])
         for it in [each.record]
     )
-    return _sheet((*_ARM, *_CHANGES), rows)
+    return EXCEL_MARK + _sheet((*_ARM, *_CHANGES), rows)
 
 
 def _names(arm: Arm) -> list[str]:
@@ -63,12 +107,11 @@ def _cells(estimate: Estimate | None) -> tuple[float | None, ...]:
 def _sheet(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(header)
+    writer.writerow(map(_inert, header))
     writer.writerows([*map(_inert, row), *[""] * (len(header) - len(row))] for row in rows)
     return text.getvalue()
 
 
 def _inert(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+    return _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell

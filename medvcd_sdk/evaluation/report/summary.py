@@ -1,13 +1,23 @@
 """Scores as text for a terminal."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from medvcd_sdk.evaluation.items import grouped
+from medvcd_sdk.evaluation.metrics.metric import Figure
 from medvcd_sdk.evaluation.metrics.statistics import Estimate
-from medvcd_sdk.evaluation.report.documents import one_line
-from medvcd_sdk.evaluation.report.labels import LABELS, number, with_interval
+from medvcd_sdk.evaluation.plugins import figures
+from medvcd_sdk.evaluation.report.comparison import main_metrics
+from medvcd_sdk.evaluation.report.labels import number, one_line, units, with_interval
 from medvcd_sdk.evaluation.scoring import SECTIONS, Scores
 
 
 def summary(scores: Scores) -> str:
-    lines = []
+    """Each arm's figures, then its main figures in each group of a breakdown."""
+    abouts, lines = figures(), []
+    shown: dict[str, Figure] = {}
+    datasets = grouped(scores.records, lambda record: record.dataset)
+    mains = {name: main_metrics(scores, records) for name, records in datasets.items()}
     for arm in scores.to_json()["arms"]:
         setting = [arm["dataset"], arm["condition"], arm["search"], f"seed {arm['seed']}"]
         name = f"{arm['model']}, {arm['method']}"
@@ -16,10 +26,28 @@ def summary(scores: Scores) -> str:
             block = arm[section]
             counts = (f"{key} {value}" for key, value in block.items() if isinstance(value, int))
             lines.append(f"  {section}: {', '.join(counts).replace('_', ' ')}")
-            for metric, value in block.items():
-                if metric in LABELS:
-                    found = None if value is None else Estimate(value, *block["ci95"][metric])
-                    lines.append(f"    {LABELS[metric]:<22}{with_interval(metric, found)}")
+            found = {metric: about for metric, about in abouts.items() if metric in block}
+            lines += [_line(about.label, _value(block, key, about)) for key, about in found.items()]
+            shown |= found
             if majority := block.get("majority_accuracy"):
-                lines.append(f"    {'Majority answer':<22}{number('accuracy', majority)}")
-    return "\n".join(["Per cent (S_h: 0 to 5), with 95% intervals.", *lines])
+                lines.append(_line("Majority answer", number(abouts["accuracy"], majority)))
+        for column, groups in arm.get("by", {}).items():
+            for metric in mains[arm["dataset"]]:
+                if rows := list(_groups(groups, metric, abouts[metric])):
+                    lines += [f"  {abouts[metric].label} by {one_line(column)}", *rows]
+    return "\n".join([f"{units(shown.values())}, with 95% intervals.", *lines])
+
+
+def _groups(groups: Mapping[str, Any], metric: str, about: Figure) -> Iterator[str]:
+    for value, blocks in groups.items():
+        if metric in (block := blocks[about.section]) and block["n"]:
+            yield _line(one_line(value), f"{_value(block, metric, about)}, n {block['n']}")
+
+
+def _value(block: Mapping[str, Any], metric: str, about: Figure) -> str:
+    value = block[metric]
+    return with_interval(about, None if value is None else Estimate(value, *block["ci95"][metric]))
+
+
+def _line(label: str, value: str) -> str:
+    return f"    {label:<21} {value}"

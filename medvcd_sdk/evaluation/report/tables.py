@@ -1,143 +1,222 @@
-"""The report's tables as plain text, which each format then escapes."""
+"""The report's tables as plain text, which each format then escapes and lays out."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
 
 from medvcd_sdk.evaluation.metrics.closed import majority_accuracy
-from medvcd_sdk.evaluation.report import labels
-from medvcd_sdk.evaluation.report.comparison import Arm
-from medvcd_sdk.evaluation.report.labels import LABELS, NO_VALUE, number, with_interval
+from medvcd_sdk.evaluation.report.comparison import Arm, Study
+from medvcd_sdk.evaluation.report.labels import NO_VALUE, interval, number, with_interval
 from medvcd_sdk.evaluation.scoring import Section, cost
 
 LEGEND = (
-    "Figures are per cent, except S_h (0 to 5) and costs. Lower is better for CHAIR and S_h. "
-    "Brackets are 95% bootstrap intervals with whole images resampled, paired for differences "
-    "and not corrected for multiple comparisons. Seeds are pooled. A method's control is plain "
-    "decoding with the same model and search. The best yes-bias is the constant that, added to "
-    "plain decoding's yes scores, does best on these very items."
+    "↓ marks a score where lower is better. "
+    "Bold is the best value in its column, however small its lead. Brackets are 95% "
+    "intervals in which each image counts once, paired for differences. Verdicts also allow for "
+    "the number of comparisons, by Holm's rule; the intervals do not. Seeds are pooled. Each "
+    "method is compared with plain decoding under the same model and search. The best yes-bias is "
+    "the constant that, added to plain decoding's yes scores, does best on these very items."
 )
 DIFFERENCE = "vs plain"
-_METRIC_TABLES = {
-    "Closed metrics": labels.CLOSED,
-    "Open answers and reports": labels.TEXT,
-    "Clinical metrics": labels.CLINICAL,
-    "By MedHEval's rules": labels.MEDHEVAL,
-}
+_MOST_COLUMNS = 6  # Of scores: as many as fit across A4 beside the names.
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A figure or a word. A score may have an interval, and its difference from plain decoding."""
+
+    text: str = ""
+    interval: str = ""
+    change: str = ""
+    merit: float | None = None  # The higher, the better.
+    is_best: bool = False
 
 
 @dataclass(frozen=True)
 class Table:
+    """A row for each arm. The first `names` columns say which."""
+
     title: str
     header: list[str]
-    rows: list[list[str]]
+    rows: list[list[Cell]]
+    names: int
 
 
-def tables(arms: Sequence[Arm]) -> list[Table]:
-    rows = {
-        "Closed questions": [_summary(arm) for arm in arms if arm.marks],
-        **{title: list(_metric_rows(arms, names)) for title, names in _METRIC_TABLES.items()},
-        "Against the best yes-bias": [row for arm in arms if (row := _bias(arm))],
-        "Changed answers and cost": [_changes_and_cost(arm) for arm in arms],
-    }
-    return [_table(title, found) for title, found in rows.items() if found]
+def tables(study: Study, verdicts: Mapping[Arm, str]) -> list[Table]:
+    """All of a study's tables, with its summary first."""
+    arms = study.arms
+    found = [table(study, "Summary", {arm: _summary(study, arm, verdicts) for arm in arms})]
+    homes = {name: (about.table, about.section) for name, about in study.abouts.items()}
+    for title, section in dict.fromkeys(homes.values()):
+        metrics = [name for name, home in homes.items() if home == (title, section)]
+        for part, names in _in_parts(title, metrics):
+            rows = {
+                arm: _size(arm, section) | score_cells(study, arm, names)
+                for arm in arms
+                if arm.counts[section]["n"]
+            }
+            found.append(table(study, part, rows))
+    found += _breakdowns(study)
+    found.append(table(study, "Against the best yes-bias", {a: _bias(study, a) for a in arms}))
+    found.append(table(study, "Changed answers and cost", {a: _changes_and_cost(a) for a in arms}))
+    return [each for each in found if each.rows]
 
 
-def cautions(arms: Sequence[Arm]) -> Iterator[str]:
+def table(study: Study, title: str, rows: Mapping[Arm, Mapping[str, Cell]]) -> Table:
+    """Name the rows, mark each column's best value, and drop empty rows and columns."""
+    cells = {arm: dict(row) for arm, row in rows.items() if row}
+    columns = dict.fromkeys(n for row in sorted(cells.values(), key=len, reverse=True) for n in row)
+    header = [n for n in columns if any(row.get(n, Cell()).text for row in cells.values())]
+    for peers in study.contests:
+        for column in header:
+            _mark_best([cells[arm] for arm in peers if column in cells.get(arm, {})], column)
+    fields = ["model"] * study.many_models + ["method"]
+    fields += ["search"] * any(arm.first.search != "greedy" for arm in cells)
+    body = [
+        [Cell(getattr(arm.first, field)) for field in fields] + [row.get(n, Cell()) for n in header]
+        for arm, row in cells.items()
+    ]
+    return Table(title, [*map(str.capitalize, fields), *header], body, len(fields))
+
+
+def score_cells(study: Study, arm: Arm, metrics: Iterable[str]) -> dict[str, Cell]:
+    """An arm's value of each metric, under that metric's heading."""
+    return {study.heading(metric): _score(study, arm, metric) for metric in metrics}
+
+
+def change_cell(study: Study, arm: Arm, metric: str) -> Cell:
+    """An arm's difference from plain decoding, for a column of its own."""
+    if not (gain := arm.comparison.differences.get(metric) if arm.comparison else None):
+        return Cell()
+    about = study.abouts[metric]
+    return Cell(number(about, gain.value, "+"), interval(about, gain, "+"))
+
+
+def cautions(study: Study) -> Iterator[str]:
     """What a reader must know before trusting a row."""
-    for arm in arms:
-        name = f"{arm.first.model}, {arm.first.method}"
+    shifted: dict[str, list[str]] = {}
+    for arm in study.arms:
+        name = study.name(arm)
         if arm.comparison is None:
             if arm.first.family not in ("plain", ""):
                 yield f"{name}: there is no plain decoding under the same search to compare with."
             continue
         if arm.flagged:
-            gained = " and ".join(LABELS[metric] for metric in arm.flagged)
-            shift = number("yes_rate", arm.comparison.differences["yes_rate"].value, "+")
-            yield (
-                f"{name}: a yes-rate shift can explain the gain in {gained}. A constant bias on "
-                f"plain decoding gives at least half of it. The yes-rate moved by {shift} points."
-            )
+            gained = " and ".join(study.abouts[metric].label for metric in arm.flagged)
+            shift = change_cell(study, arm, "yes_rate").text
+            shifted.setdefault(gained, []).append(f"{name} ({shift})")
         if arm.comparison.paired < len(arm.records):
             yield (
                 f"{name}: differences use the {arm.comparison.paired} of {len(arm.records)} "
                 "answers that plain decoding has too."
             )
-
-
-def _table(title: str, rows: list[dict[str, str]]) -> Table:
-    """Columns that are empty in every row are dropped."""
-    names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
-    header = [name for name in names if any(row.get(name) for row in rows)]
-    return Table(title, header, [[row.get(name, "") for name in header] for row in rows])
-
-
-def _identity(arm: Arm, section: Section | None = None) -> dict[str, str]:
-    search = "" if arm.first.search == "greedy" else arm.first.search
-    size = arm.counts[section]["n"] if section else len(arm.records)
-    return {"Model": arm.first.model, "Method": arm.first.method, "Search": search, "n": str(size)}
-
-
-def _summary(arm: Arm) -> dict[str, str]:
-    gain = arm.comparison.differences.get("accuracy") if arm.comparison else None
-    yes_rate = arm.estimates.get("yes_rate")
-    verdict = ""
-    if gain:
-        clear = "gain" if gain.value > 0 else "loss"
-        verdict = clear if gain.excludes_zero else "no clear change"
-    return _identity(arm, "closed") | {
-        "Accuracy": with_interval("accuracy", arm.estimates["accuracy"]),
-        DIFFERENCE: with_interval("accuracy", gain, "+") if gain else "",
-        "Yes-rate": number("yes_rate", yes_rate.value) if yes_rate else "",
-        "Majority": number("accuracy", majority_accuracy(arm.marks)),
-        "Unparsed": str(arm.counts["closed"]["unparsed"]),
-        "Time vs plain": _time_ratio(arm),
-        "Verdict": verdict + ("; yes-rate shift" if "accuracy" in arm.flagged else ""),
-    }
-
-
-def _metric_rows(arms: Sequence[Arm], names: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    shown = [name for name in names if any(name in arm.estimates for arm in arms)]
-    for arm in arms:
-        values = {name: arm.estimates[name].value for name in shown if name in arm.estimates}
-        if not values:
-            continue
-        section: Section = (
-            "closed" if "accuracy" in values or "medheval_accuracy" in values else "open"
+    for gained, names in shifted.items():
+        yield (
+            f"{gained}: a yes-rate shift can explain the gain. A constant bias on "
+            "plain decoding gives at least half of it for these methods, whose yes-rates moved by "
+            f"the points in brackets: {'; '.join(names)}."
         )
-        yield _identity(arm, section) | {names[key]: number(key, values.get(key)) for key in shown}
-        if arm.comparison:
-            gains = arm.comparison.differences
-            cells = {names[name]: with_interval(name, gains.get(name), "+") for name in shown}
-            yield {"Method": DIFFERENCE} | cells
+    if len({frozenset(record.id for record in arm.records) for arm in study.arms}) > 1:
+        yield "The rows do not all cover the same items, so the best value may be on easier ones."
 
 
-def _bias(arm: Arm) -> dict[str, str]:
+def _in_parts(title: str, columns: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
+    parts = ceil(len(columns) / _MOST_COLUMNS)
+    for part in range(parts):
+        start, end = (ceil(each * len(columns) / parts) for each in (part, part + 1))
+        yield title if parts == 1 else f"{title} ({part + 1} of {parts})", columns[start:end]
+
+
+def _mark_best(rows: list[dict[str, Cell]], column: str) -> None:
+    merits = {merit for row in rows if (merit := row[column].merit) is not None}
+    for row in rows if len(merits) > 1 else []:
+        row[column] = replace(row[column], is_best=row[column].merit == max(merits))
+
+
+def _size(arm: Arm, section: Section) -> dict[str, Cell]:
+    return {"n": Cell(str(arm.counts[section]["n"]))}
+
+
+def _score(study: Study, arm: Arm, metric: str) -> Cell:
+    if not (estimate := arm.estimates.get(metric)):
+        return Cell(NO_VALUE)
+    about = study.abouts[metric]
+    gain = arm.comparison.differences.get(metric) if arm.comparison else None
+    text = number(about, estimate.value)
+    return Cell(
+        text,
+        interval(about, estimate),
+        with_interval(about, gain, "+") if gain else "",
+        # As printed, so that values that read alike are marked alike.
+        merit=float(text) * (-1 if about.better == "lower" else 1) if about.better else None,
+    )
+
+
+def _summary(study: Study, arm: Arm, verdicts: Mapping[Arm, str]) -> dict[str, Cell]:
+    if study.metric not in arm.estimates:
+        return {}
+    section = study.about.section
+    row = _size(arm, section) | {
+        study.heading(study.metric): replace(_score(study, arm, study.metric), change=""),
+        DIFFERENCE: change_cell(study, arm, study.metric),
+    }
+    if section == "closed":
+        if yes_rate := arm.estimates.get("yes_rate"):
+            row["Yes-rate"] = Cell(number(study.abouts["yes_rate"], yes_rate.value))
+        if study.metric == "accuracy":
+            row["Majority"] = Cell(number(study.about, majority_accuracy(arm.marks)))
+        row["Unparsed"] = Cell(str(arm.counts[section]["unparsed"]))
+    return row | {"Verdict": Cell(verdicts.get(arm, ""))}
+
+
+def _breakdowns(study: Study) -> Iterator[Table]:
+    whole = {(arm.first.model, arm.first.method): arm for arm in study.arms}
+    for column, groups in study.breakdowns.items():
+        for metric in study.mains:
+            scored = {
+                value: found
+                for value, arms in groups.items()
+                if (found := [arm for arm in arms if metric in arm.estimates])
+            }
+            for title, values in _in_parts(f"{study.heading(metric)} by {column}", list(scored)):
+                rows: dict[Arm, dict[str, Cell]] = {arm: {} for arm in study.arms}
+                for value in values:
+                    size = max(
+                        arm.counts[study.abouts[metric].section]["n"] for arm in scored[value]
+                    )
+                    for arm in scored[value]:
+                        row = rows[whole[arm.first.model, arm.first.method]]
+                        row[f"{value} (n = {size})"] = _score(study, arm, metric)
+                yield table(study, title, rows)
+
+
+def _bias(study: Study, arm: Arm) -> dict[str, Cell]:
     cells = {}
     for metric, bias in (arm.comparison.yes_bias if arm.comparison else {}).items():
-        cells[f"Biased plain: {LABELS[metric]}"] = number(metric, bias.value)
-        cells[f"Method's lead: {LABELS[metric]}"] = with_interval(metric, bias.lead, "+")
-    explained = ", ".join(LABELS[metric] for metric in arm.flagged)
-    return _identity(arm, "closed") | cells | {"Gain explained": explained} if cells else {}
+        about = study.abouts[metric]
+        cells[f"Biased plain: {about.label}"] = Cell(number(about, bias.value))
+        cells[f"Method's lead: {about.label}"] = Cell(
+            number(about, bias.lead.value, "+"), interval(about, bias.lead, "+")
+        )
+    explained = ", ".join(study.abouts[metric].label for metric in arm.flagged)
+    return cells | {"Gain explained": Cell(explained)} if cells else {}
 
 
-def _changes_and_cost(arm: Arm) -> dict[str, str]:
-    row = _identity(arm) | {"Failed": str(sum(each["failed"] for each in arm.counts.values()))}
+def _changes_and_cost(arm: Arm) -> dict[str, Cell]:
+    row = {"Failed": str(sum(each["failed"] for each in arm.counts.values()))}
     if arm.comparison:
         outcomes = Counter(change.outcome for change in arm.comparison.changes)
         row["Changed"] = str(outcomes.total())
-        if arm.marks:
+        if arm.marks or outcomes.keys() & {"fixed", "broken"}:
             row |= {"Fixed": str(outcomes["fixed"]), "Broken": str(outcomes["broken"])}
-    spent = cost(arm.records)
     columns = {
         "seconds": "Seconds each",
         "new_tokens": "Tokens each",
         "tokens_per_second": "Tokens/s",
     }
-    row |= {label: f"{spent[key]:.2f}" if spent else NO_VALUE for key, label in columns.items()}
-    return row | {"Time vs plain": _time_ratio(arm)}
-
-
-def _time_ratio(arm: Arm) -> str:
-    ratio = arm.comparison.time_ratio if arm.comparison else None
-    return f"{ratio:.2f}x" if ratio else ""
+    if spent := cost(arm.records):
+        row |= {label: f"{spent[key]:.2f}" for key, label in columns.items()}
+    if arm.comparison and arm.comparison.time_ratio:
+        row["Time vs plain"] = f"{arm.comparison.time_ratio:.2f}x"
+    return {label: Cell(text) for label, text in row.items()}

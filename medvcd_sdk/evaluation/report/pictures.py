@@ -1,0 +1,179 @@
+"""Finding the images that a run was shown, and copying their pixels alone for the page."""
+
+import io
+import os
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import sha256
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from medvcd_sdk.errors import InputError, MedVCDError
+from medvcd_sdk.evaluation.items import Item, Record, grouped
+from medvcd_sdk.evaluation.runs.config import Dataset
+from medvcd_sdk.evaluation.runs.folder import read_manifest
+from medvcd_sdk.evaluation.runs.selection import select
+from medvcd_sdk.evaluation.scoring import Scores
+from medvcd_sdk.images import read_image
+
+FOLDER = "report-images"
+MOST_EMBEDDED = 500  # About 20 MB of page. More go into FOLDER, and load as they are shown.
+_SIDE = 640
+_READERS = 2  # Each may hold a whole large image.
+_Key = tuple[str, str, str]  # A dataset's name, an item's id and its image's name.
+
+
+class _View(NamedTuple):
+    source: Path | bytes
+    window: str | None = None
+    frame: int | None = None
+
+
+_Views = dict[_Key, list[_View]]
+
+
+@dataclass
+class Pictures:
+    """The page's images, and notes on those that are absent or unconfirmed."""
+
+    addresses: list[str] = field(default_factory=list)  # Each is a data URL or one of `files`.
+    files: dict[str, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    places: dict[_Key, list[int]] = field(default_factory=dict)
+
+    def of(self, record: Record) -> list[int]:
+        """Where this answer's images are in `addresses`."""
+        return self.places.get(_key(record), [])
+
+
+def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
+    """Read each item's images. `images` is their folder, if it has moved or no run records it."""
+    if images and not images.is_dir():
+        raise InputError(f"{images} is not a folder. Correct --images.")
+    pictures = Pictures()
+    datasets = grouped(scores.records, lambda record: record.dataset)
+    views: _Views = _named(scores.records, images) if images else _of_items(scores.items)
+    for folder in (path for path in scores.paths if path.is_dir()):
+        manifest = read_manifest(folder)
+        for name in manifest.get("sources", {}).get("datasets", {}).keys() & datasets.keys():
+            found, note = _of_run(folder, manifest, name, datasets[name], images)
+            views |= found
+            pictures.notes += [f"{name}: {note}"] if note else []
+    wanted = dict.fromkeys(_key(record) for record in scores.records if record.image)
+    distinct = list(dict.fromkeys(view for key in wanted for view in views.get(key, [])))
+    with ThreadPoolExecutor(_READERS) as pool:
+        copies = {
+            v: jpeg for v, jpeg in zip(distinct, pool.map(_copy, distinct), strict=True) if jpeg
+        }
+    for jpeg in copies.values():
+        if len(copies) > MOST_EMBEDDED:
+            # Named by content, so that an earlier page never shows another item's image.
+            pictures.addresses.append(f"{FOLDER}/{sha256(jpeg).hexdigest()[:20]}.jpg")
+            pictures.files[pictures.addresses[-1]] = jpeg
+        else:
+            pictures.addresses.append(f"data:image/jpeg;base64,{b64encode(jpeg).decode()}")
+    places = {view: place for place, view in enumerate(copies)}
+    for key in wanted:
+        pictures.places[key] = [places[view] for view in views.get(key, []) if view in places]
+    if lacking := sum(not found for found in pictures.places.values()):
+        pictures.notes.append(
+            f"No image is shown for {lacking:,} of {len(wanted):,} items. If the images are "
+            "elsewhere, name their folder with --images."
+        )
+    pictures.notes = list(dict.fromkeys(pictures.notes))
+    return pictures
+
+
+def _of_run(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    name: str,
+    records: Sequence[Record],
+    images: Path | None,
+) -> tuple[_Views, str]:
+    settings = manifest["settings"]["datasets"][name]
+    candidates = list(
+        _candidates(folder, name, manifest["sources"]["datasets"][name], settings, images)
+    )
+    has_changed = False
+    for dataset in candidates:
+        with suppress(MedVCDError):
+            selection = select(dataset)
+            if selection.images_digest() == settings["images_sha256"]:
+                return _of_items(selection.items, dataset.window, dataset.frame), ""
+            has_changed |= len(selection.items) == settings["items"]
+    if has_changed:
+        note = "the images are not those that the run was shown, so they are left out."
+        return {_key(record): [] for record in records}, note
+    for dataset in candidates:
+        views = _named(
+            records, dataset.images or dataset.data.parent, dataset.window, dataset.frame
+        )
+        if any(_exists(view.source) for each in views.values() for view in each):
+            return views, (
+                "the data file or some images have gone or changed. Each item's first image was "
+                "found by its name, and cannot be confirmed as the one that the model saw."
+            )
+    return {}, ""
+
+
+def _candidates(
+    folder: Path,
+    name: str,
+    places: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    moved: Path | None,
+) -> Iterator[Dataset]:
+    """The dataset as the run had it, in each place where its files may now be."""
+    options = {key: value for key, value in settings.items() if key in Dataset.model_fields}
+    # A path as it was typed starts where the run did: here, or else somewhere above its folder.
+    starts = (Path(), *folder.resolve().parents)
+    found = (
+        at
+        for key in ("data", "images")
+        if places[key]
+        for at in starts
+        if _exists(at / places[key])
+    )
+    start = next(found, Path())
+    data, images = start / places["data"], places["images"] and start / places["images"]
+    tried = [(data, images)]
+    if moved:
+        tried = [*product([data, moved / data.name, moved.parent / data.name], [moved]), *tried]
+    for data, images in dict.fromkeys(tried):
+        yield Dataset(**options | {"name": name, "data": data, "images": images})
+
+
+def _of_items(items: Iterable[Item], window: str | None = None, frame: int | None = None) -> _Views:
+    return {_key(item): [_View(each, window, frame) for each in item.sources] for item in items}
+
+
+def _named(
+    records: Iterable[Record], folder: Path, window: str | None = None, frame: int | None = None
+) -> _Views:
+    keys = {_key(record) for record in records if record.image}
+    return {key: [_View(folder / key[-1], window, frame)] for key in keys}
+
+
+def _key(item: Item | Record) -> _Key:
+    return item.dataset, item.id, item.image
+
+
+def _exists(source: Path | bytes) -> bool:
+    return os.path.exists(source)  # noqa: PTH110  # Path's own raises in a closed folder.
+
+
+def _copy(view: _View) -> bytes | None:
+    """A small JPEG of the pixels, with no tag or other metadata. None if they cannot be read."""
+    try:
+        image = read_image(view.source, frame=view.frame, window=view.window or None)
+    except MedVCDError:
+        return None
+    image.thumbnail((_SIDE, _SIDE))
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=80)
+    return file.getvalue()
