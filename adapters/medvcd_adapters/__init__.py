@@ -27,6 +27,7 @@ from medvcd_sdk.plugin.loader import Loader
 
 @hookimpl
 def medvcd_register_adapters(register: Callable[[type[Adapter]], None]) -> None:
+    """Offer this package's adapters to `wrap`."""
     for adapter in (
         TokenIdAdapter,
         CrossAttentionAdapter,
@@ -42,6 +43,7 @@ def medvcd_register_adapters(register: Callable[[type[Adapter]], None]) -> None:
 
 @hookimpl
 def medvcd_register_loaders(register: Callable[[type[Loader]], None]) -> None:
+    """Offer this package's loaders to `load`."""
     for loader in (
         NativeLoader,
         LlavaMedLoader,

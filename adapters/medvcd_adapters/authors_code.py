@@ -38,6 +38,7 @@ class AuthorsCode(Adapter):
 
     @classmethod
     def matches(cls, model: Any) -> bool:
+        """Never true: it raises for the authors' objects, naming the `load` call to use."""
         if origin := _origin(model):
             raise UnsupportedError(
                 f"{type(model).__name__} comes from {origin[0]}'s own code, whose decoding cannot "
@@ -46,4 +47,5 @@ class AuthorsCode(Adapter):
         return False
 
     def visual_tokens(self, inputs: Inputs) -> Tensor:
+        """Always raises, as this adapter serves no model."""
         raise UnsupportedError("This adapter only refuses. Use `medvcd_sdk.load`.")

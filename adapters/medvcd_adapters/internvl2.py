@@ -73,6 +73,8 @@ NATIVE_NAMES = {
 
 @dataclass(frozen=True)
 class Template:
+    """How one of InternVL's chat formats opens and ends a turn, and its system message."""
+
     role: str = "<|im_start|>{}\n"
     end: str = "<|im_end|>"
     system: str = (
@@ -94,6 +96,8 @@ TEMPLATES = {
 
 
 class InternVL2Prompter(PlaceholderPrompter):
+    """InternVL-2's chat template, and its cutting of an image into tiles."""
+
     placeholder = "<IMG_CONTEXT>"
     image_tags = ("<img>", "</img>")
     markers = ("<image>",)
@@ -119,6 +123,7 @@ class InternVL2Prompter(PlaceholderPrompter):
             )
 
     def tiles(self, image: Image) -> Tensor:
+        """The image in the grid of tiles nearest to its shape, then any thumbnail."""
         size = self.size
         columns, rows = get_optimal_tiled_canvas(
             (image.height, image.width), (size, size), 1, self.max_patches
@@ -131,6 +136,7 @@ class InternVL2Prompter(PlaceholderPrompter):
         return pixels
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
+        """The system message and the turns, each with its images before its question."""
         role, end = self.template.role.format, self.template.end
         prompt: str = role("system") + self.system + end
         for turn, images in zip(turns, spans, strict=True):
@@ -151,10 +157,12 @@ class InternVL2Loader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether config.json is of the authors' type."""
         return checkpoint.config.get("model_type") == "internvl_chat"
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """transformers' InternVL with these weights, and its prompter."""
         settings = checkpoint.config
         _supported("ps_version", settings.get("ps_version", "v1"), {"v2": None})
         text = _text_config(settings.get("llm_config", {}))

@@ -56,6 +56,7 @@ class ProcessorPrompter(Prompter):
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> Mapping[str, Any]:
+        """The processor's inputs: through its chat template, or as bare questions without one."""
         settings = {"padding": True, "truncation": False, **self.settings}
         encode = self._as_chat if self.processor.chat_template else self._as_bare_questions
         try:
@@ -126,10 +127,12 @@ class NativeLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether transformers lists the model's type as image-text-to-text."""
         return checkpoint.config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """The model and processor, as transformers loads them."""
         prompter = ProcessorPrompter(read_processor(checkpoint), options.processor_kwargs)
         # transformers skips a damaged one, and with it the tokens that end an answer.
         checkpoint.read_json("generation_config.json")

@@ -54,6 +54,7 @@ class PlaceholderPrompter(Prompter):
         """The prompt. `spans` has, for each turn, the text that stands for each of its images."""
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> dict[str, Tensor]:
+        """Left-padded ids, and the tiles of all the images in order."""
         rows, pixels = [], []
         for turns in conversations:
             tiled = [[self.tiles(image.convert("RGB")) for image in turn.images] for turn in turns]
@@ -64,6 +65,7 @@ class PlaceholderPrompter(Prompter):
         return inputs | {"pixel_values": torch.cat(pixels)} if pixels else inputs
 
     def token_id(self, token: str) -> int:
+        """The id of an added token, which the tokenizer must have."""
         if token not in (added := self.tokenizer.get_added_vocab()):
             raise CheckpointError(
                 f"The tokenizer lacks {token}. Copy the checkpoint's tokenizer_config.json and "
@@ -104,12 +106,14 @@ class SentencePieceTokenizer(SentencePieceBackend):
         self.unspaced = tuple(unspaced)
 
     def prepare_for_tokenization(self, text: str, **kwargs: Any) -> tuple[str, dict[str, Any]]:
+        """The text, with the leading space that the authors' tokenizer would add."""
         # With `legacy`, each run of text between added tokens gains a space. Without it only the
         # whole text does, unless it starts with one of the tokens in `unspaced`.
         as_is = self.legacy or text.startswith(self.unspaced)
         return text if as_is else f" {text}", kwargs
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        """The pieces as text, with byte pieces joined into characters."""
         return str(decoders.ByteFallback().decode(tokens)).replace("▁", " ").removeprefix(" ")
 
 

@@ -56,9 +56,11 @@ class Weight:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that it has on disk."""
         return self.meta.dtype
 
     def is_floating_point(self) -> bool:
+        """As for a tensor."""
         return self.meta.is_floating_point()
 
 

@@ -80,7 +80,7 @@ def load(
     if bits == 4:
         for layer in model.modules():
             if hasattr(layer, "compute_dtype"):  # float32 unless told, and "auto" was yet unknown.
-                layer.compute_dtype = model.dtype  # type: ignore[assignment]
+                layer.compute_dtype = model.dtype
     if tuned:
         tuned.apply(model, loader.renames)
     chosen = chosen if dual else chosen.with_tokenizer(prompter.tokenizer)

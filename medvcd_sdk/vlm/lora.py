@@ -99,7 +99,7 @@ class Lora:
                 alpha_pattern=patterns(self.config.alpha_pattern),
             )
             inject_adapter_in_model(config, model)
-            report = set_peft_model_state_dict(model, weights)
+            report: Any = set_peft_model_state_dict(model, weights)
         except (RuntimeError, ValueError, KeyError) as error:
             raise self._misfit(f"{error!s:.300}") from error
         strangers += report.unexpected_keys

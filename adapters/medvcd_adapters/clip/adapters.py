@@ -27,21 +27,25 @@ class CLIPAdapter(DualAdapter):
 
     @classmethod
     def matches(cls, model: Any) -> bool:
+        """Whether `model` is a transformers CLIP with both towers."""
         config = getattr(model, "config", None)
         return getattr(config, "model_type", None) == "clip" and hasattr(model, "text_model")
 
     def image_features(self, pixel_values: Tensor) -> Tensor:
+        """Each image's embedding in the shared space."""
         pixels = _placed(pixel_values, self.model.vision_model)
         features: Tensor = self.model.get_image_features(pixels, return_dict=True).pooler_output
         return features
 
     def text_features(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        """Each text's embedding in the shared space."""
         ids = _placed(input_ids, self.model.text_model)
         mask = None if attention_mask is None else attention_mask.to(ids.device)
         features: Tensor = self.model.get_text_features(ids, mask, return_dict=True).pooler_output
         return features
 
     def blocks(self) -> Sequence[tuple[nn.Module, nn.Module]]:
+        """Each layer of the vision tower, with its attention module."""
         return [(layer, layer.self_attn) for layer in self.model.vision_model.encoder.layers]
 
 
@@ -69,15 +73,18 @@ class OpenClipAdapter(DualAdapter):
 
     @classmethod
     def matches(cls, model: Any) -> bool:
+        """Whether `model` is one of open_clip's two CLIP classes."""
         # The import takes seconds, and whoever holds such a model has paid for it.
         library = sys.modules.get("open_clip")
         return library is not None and isinstance(model, library.CLIP | library.CustomTextCLIP)
 
     def image_features(self, pixel_values: Tensor) -> Tensor:
+        """Each image's embedding in the shared space."""
         features: Tensor = self.model.encode_image(_placed(pixel_values, self.model.visual))
         return features
 
     def text_features(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        """Each text's embedding in the shared space. open_clip finds the padding itself."""
         features: Tensor = self.model.encode_text(_placed(input_ids, self.model))
         return features
 
@@ -87,14 +94,17 @@ class OpenClipAdapter(DualAdapter):
 
     @property
     def registers(self) -> int:
+        """How many tokens lie between the class token and the patches."""
         return int(getattr(self._tower, "num_prefix_tokens", 1)) - 1
 
     def blocks(self) -> Sequence[tuple[nn.Module, nn.Module]]:
+        """Each layer of the vision tower, with its attention module."""
         tower = self._tower
         layers = tower.transformer.resblocks if tower is self.model.visual else tower.blocks
         return [(layer, getattr(layer, "attn", layer)) for layer in layers]
 
     def tower_fault(self) -> str | None:
+        """Why a method cannot steer this vision tower, or None if it can."""
         from open_clip import transformer
         from timm.models import vision_transformer
 
@@ -117,6 +127,7 @@ class OpenClipAdapter(DualAdapter):
         return None
 
     def tap(self, module: Any, attend: Attend) -> None:
+        """Make `module` compute its attention through `attend`."""
         forward = module.forward
         module.use_sdpa = module.fused_attn = True  # open_clip's switch, and timm's.
 

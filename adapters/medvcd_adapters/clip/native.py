@@ -14,16 +14,20 @@ from medvcd_sdk.plugin.loader import Checkpoint, Loader, LoadOptions, Prompter
 
 
 class CLIPPrompter(DualPrompter):
+    """Prepares images and texts with a transformers CLIP processor."""
+
     def __init__(self, processor: Any, context: int, template: str) -> None:
         super().__init__(processor.tokenizer, context, template)
         self.tokenizer.split_special_tokens = True
         self.image_processor = processor.image_processor
 
     def pixels(self, images: Sequence[Image]) -> Tensor:
+        """The images as the vision tower takes them."""
         pixels: Tensor = self.image_processor(list(images), return_tensors="pt").pixel_values
         return pixels
 
     def tokens(self, texts: Sequence[str]) -> Mapping[str, Tensor]:
+        """The texts' ids and mask, padded on the right."""
         rows = self.tokenizer(list(texts), padding=True, padding_side="right", return_tensors="pt")
         return {name: rows[name] for name in ("input_ids", "attention_mask")}
 
@@ -36,10 +40,12 @@ class CLIPLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether config.json describes a CLIP."""
         return checkpoint.config.get("model_type") == "clip"
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """Both towers, and a prompter for them."""
         settings = processor_settings(options.processor_kwargs, template=TEMPLATE)
         processor = read_processor(checkpoint)
         model = read_model(AutoModel, checkpoint, options)

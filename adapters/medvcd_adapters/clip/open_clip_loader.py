@@ -22,6 +22,8 @@ _WEIGHTS = ("open_clip_*model.safetensors", "open_clip_*model.bin")
 
 
 class OpenClipPrompter(DualPrompter):
+    """Prepares images and texts with open_clip's own transform and tokenizer."""
+
     def __init__(self, tokenizer: Any, preprocessing: Mapping[str, Any], template: str) -> None:
         from open_clip.transform import PreprocessCfg, image_transform_v2
 
@@ -37,9 +39,11 @@ class OpenClipPrompter(DualPrompter):
         tokenizer.get_added_vocab = dict  # None is left for `ask` to defuse.
 
     def pixels(self, images: Sequence[Image]) -> Tensor:
+        """The images as the vision tower takes them."""
         return torch.stack([self.transform(image) for image in images])
 
     def tokens(self, texts: Sequence[str]) -> Mapping[str, Tensor]:
+        """The texts' ids, padded to the model's context."""
         return {"input_ids": self.tokenizer(list(texts))}
 
 
@@ -106,10 +110,12 @@ class OpenClipLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether it has open_clip's config, and none for transformers."""
         return "model_type" not in checkpoint.config and bool(checkpoint.read_json(CONFIG))
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """The model as open_clip builds it, from local files alone, and its prompter."""
         import open_clip
 
         settings = processor_settings(options.processor_kwargs, template=TEMPLATE)

@@ -55,6 +55,7 @@ class PubMedCLIPLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether the source is a .pth file, or is or holds PubMedCLIP's release."""
         path = Path(checkpoint.place)
         if path.is_dir():
             return (path / VIT_FILE).is_file() and not checkpoint.config
@@ -62,6 +63,7 @@ class PubMedCLIPLoader(Loader):
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """An open_clip model of the shape that the weights have, and its prompter."""
         import open_clip
 
         settings = processor_settings(options.processor_kwargs, template=TEMPLATE)

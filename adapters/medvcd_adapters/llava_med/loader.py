@@ -48,12 +48,14 @@ class LlavaMedLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether config.json is one of the authors' flat ones."""
         config = checkpoint.config
         is_flat = "mm_vision_tower" in config and "text_config" not in config
         return is_flat and config.get("model_type") in {kind for kind, _ in VERSIONS}
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """transformers' LLaVA with these weights, any base and tower added, and its prompter."""
         settings = checkpoint.config
         model_class, text_class, prompter_class = _version(settings)
         stored = read_weights(checkpoint)

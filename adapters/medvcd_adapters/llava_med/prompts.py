@@ -13,6 +13,8 @@ from medvcd_sdk.plugin.loader import Checkpoint, Turn
 
 
 class LlavaMedPrompter(PlaceholderPrompter):
+    """The tokenizer and image preprocessing that both releases share."""
+
     end_tokens = ("</s>",)
 
     def __init__(
@@ -34,6 +36,7 @@ class LlavaMedPrompter(PlaceholderPrompter):
             self.image_tags = ("<im_start>", "<im_end>")
 
     def tiles(self, image: Image) -> Tensor:
+        """The image as one square for CLIP: padded if the config says so, else cropped."""
         pixels: Tensor = self.processor(image, return_tensors="pt")["pixel_values"]
         return pixels
 
@@ -46,6 +49,7 @@ class MistralPrompter(LlavaMedPrompter):
     markers = ("[INST]", "[/INST]", "<image>")
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
+        """Each turn between [INST] tags, with its images before its question."""
         prompt = ""
         for turn, images in zip(turns, spans, strict=True):
             message = "\n".join([*images, turn.question.strip()])
@@ -68,6 +72,7 @@ class VicunaPrompter(LlavaMedPrompter):
     )
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
+        """The authors' opening, then each turn with its images after its question."""
         prompt = self.opening
         for turn, images in zip(turns, spans, strict=True):
             # The authors put a newline before the image, but their tokenizer dropped it.

@@ -18,6 +18,7 @@ class MedFlamingoAdapter(Adapter):
 
     @classmethod
     def matches(cls, model: Any) -> bool:
+        """Whether `model` is this package's Med-Flamingo."""
         return isinstance(model, MedFlamingo)
 
     def visual_tokens(self, inputs: Inputs) -> Tensor:
@@ -25,6 +26,7 @@ class MedFlamingoAdapter(Adapter):
         return self._visible(inputs)[:, -1]
 
     def pixels(self, inputs: Inputs) -> list[Tensor]:
+        """Each image that some token sees, the examples' included."""
         if inputs.get("image_hidden_states") is not None:
             raise InputError(
                 "This method changes the pixels. Pass them, not `image_hidden_states`."

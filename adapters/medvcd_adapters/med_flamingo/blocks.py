@@ -13,6 +13,7 @@ PERCEIVER_DEPTH = 6
 
 
 def feed_forward(width: int) -> nn.Sequential:
+    """A norm and a two-layer MLP, as both kinds of block have."""
     return nn.Sequential(
         nn.LayerNorm(width),
         nn.Linear(width, 4 * width, bias=False),
@@ -37,12 +38,15 @@ class Projections(nn.Module):
 
 
 class PerceiverAttention(Projections):
+    """Attention from the latents to an image's patches and to themselves."""
+
     def __init__(self, width: int) -> None:
         super().__init__(width, width)
         self.norm_media = nn.LayerNorm(width)
         self.norm_latents = nn.LayerNorm(width)
 
     def forward(self, latents: Tensor, patches: Tensor) -> Tensor:
+        """What to add to the latents."""
         latents = self.norm_latents(latents)
         source = torch.cat([self.norm_media(patches), latents], dim=1)
         query, key, value = self.project(latents, source)
@@ -64,6 +68,7 @@ class Perceiver(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, patches: Tensor) -> Tensor:
+        """Each image's latents."""
         latents = self.latents.expand(len(patches), -1, -1)
         for layer in self.layers:
             attention, mlp = layer.children()
@@ -102,6 +107,8 @@ class CrossAttention(Projections):
 
 
 class GatedBlock(nn.Module):
+    """Cross-attention to the images, then an MLP, each scaled by a learned gate."""
+
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__()
         self.attn = CrossAttention(config, layer_idx)
@@ -110,6 +117,7 @@ class GatedBlock(nn.Module):
         self.ff_gate = nn.Parameter(torch.zeros(1))
 
     def forward(self, states: Tensor, latents: Tensor | None, visible: Tensor | None) -> Tensor:
+        """The states after both. Without images, only the MLP applies."""
         if latents is not None:
             states = states + self.attn_gate.tanh() * self.attn(states, latents, visible)
         output: Tensor = states + self.ff_gate.tanh() * self.ff(states)

@@ -54,6 +54,7 @@ class MedFlamingoLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether it is the authors' repository, or a folder with model.pt and no config."""
         # It has no small file to be known by.
         if (folder := Path(checkpoint.place)).is_dir():
             return (folder / "model.pt").is_file() and not checkpoint.config
@@ -61,6 +62,7 @@ class MedFlamingoLoader(Loader):
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """The model from its three sources of weights, and its prompter."""
         processor_settings(options.processor_kwargs)
         base = _base(options)
         tokenizer = _tokenizer(base)

@@ -14,6 +14,8 @@ LAYERS_PER_GATE = 4
 
 
 class MedFlamingoConfig(LlamaConfig):
+    """LLaMA's config, with the image token and the vision tower's sizes."""
+
     model_type = "med_flamingo"
 
     image_token_id: int = 32001
@@ -37,6 +39,7 @@ class FlamingoLayer(LlamaDecoderLayer):
         cross_attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
+        """The gated block if this layer has one, then LLaMA's own layer."""
         if self.gated_block is not None:
             hidden_states = self.gated_block(
                 hidden_states, image_hidden_states, cross_attention_mask
@@ -84,6 +87,7 @@ class MedFlamingo(LlamaForCausalLM):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Any:
+        """LLaMA's output, with each token seeing its image. Pixels are encoded if need be."""
         return super().forward(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -145,6 +149,7 @@ class MedFlamingo(LlamaForCausalLM):
         return model_kwargs | self.image_inputs(inputs_tensor, *given)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        """One step's inputs, with the images' mask cut to that step's tokens."""
         inputs: dict[str, Any] = super().prepare_inputs_for_generation(input_ids, **kwargs)
         if (mask := inputs.get("cross_attention_mask")) is not None:
             past = inputs["cache"].get_seq_length() if "cache" in inputs else 0

@@ -19,6 +19,8 @@ PREAMBLE = (
 
 
 class MedFlamingoPrompter(Prompter):
+    """Writes the authors' preamble, any worked examples, and the question."""
+
     # A model that cannot say <|endofchunk|> goes on to ask itself the next question.
     stop_strings = ("Question:",)
 
@@ -30,6 +32,7 @@ class MedFlamingoPrompter(Prompter):
         self.transform = image_transform(image_size, is_train=False)
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> dict[str, Tensor]:
+        """Left-padded ids, and pixels as (batch, images, 3, height, width)."""
         if any(not turns[-1].images and any(t.images for t in turns) for turns in conversations):
             raise InputError(
                 "Med-Flamingo would answer a question without an image from the last example's "

@@ -61,10 +61,12 @@ class QwenVLLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether config.json is a Qwen's with a vision tower."""
         return checkpoint.config.get("model_type") == "qwen" and "visual" in checkpoint.config
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """The model with these weights, and its prompter."""
         processor_settings(options.processor_kwargs)
         if checkpoint.read_json("generation_config.json").get("chat_format") == "raw":
             raise CheckpointError(

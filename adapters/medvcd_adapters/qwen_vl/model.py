@@ -25,10 +25,14 @@ RESAMPLER_HEAD_WIDTH = 128
 
 
 class QwenVLVisionConfig(CLIPVisionConfig):
+    """The sizes of Qwen-VL's vision tower."""
+
     model_type = "qwen_vl_vision"
 
 
 class QwenVLConfig(LlavaConfig):
+    """LLaVA's config, for Qwen-VL's tower and a Qwen2 decoder."""
+
     model_type = "qwen_vl"
     sub_configs_defaults = {  # noqa: RUF012
         "vision_config": SubConfigSpec(config_class=QwenVLVisionConfig),
@@ -44,6 +48,8 @@ def resize_positions(positions: Tensor, count: int) -> Tensor:
 
 
 class QwenVLPatchEmbeddings(nn.Module):
+    """Cuts an image into patches, and adds positions that are stretched to fit them."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         width, patch = config.hidden_size, config.patch_size
@@ -52,6 +58,7 @@ class QwenVLPatchEmbeddings(nn.Module):
         self.ln_pre = nn.LayerNorm(width, eps=config.layer_norm_eps)
 
     def forward(self, pixel_values: Tensor) -> Any:
+        """From pixels to (images, patches, width)."""
         positions = self.positional_embedding
         patches = self.conv1(pixel_values.to(positions.dtype)).flatten(2).transpose(1, 2)
         return self.ln_pre(patches + resize_positions(positions, patches.shape[1]))
@@ -72,6 +79,7 @@ class QwenVLVisionModel(PreTrainedModel):
         self.post_init()
 
     def forward(self, pixel_values: Tensor) -> Any:
+        """The patches' states after the last layer."""
         return self.encoder(self.embeddings(pixel_values))
 
 
@@ -91,6 +99,7 @@ class QwenVLResampler(nn.Module):
         self.proj = nn.Linear(width, width, bias=False)
 
     def forward(self, patches: Tensor) -> Any:
+        """From the tower's patches to (images, visual tokens, the decoder's width)."""
         patches = self.ln_kv(self.kv_proj(patches))
         query = self.q_proj(self.ln_q(self.query) + self.pos_embed).expand(len(patches), -1, -1)
         key = self.k_proj(patches + resize_positions(self.pos_embed, patches.shape[1]))
@@ -103,6 +112,8 @@ class QwenVLResampler(nn.Module):
 
 
 class QwenVLModel(LlavaModel):
+    """The tower, the resampler and the decoder, without the head."""
+
     config: QwenVLConfig
     _no_split_modules = ("QwenVLResampler",)
 
@@ -114,6 +125,7 @@ class QwenVLModel(LlavaModel):
         self.post_init()
 
     def get_image_features(self, pixel_values: Tensor, **kwargs: Any) -> Any:
+        """Each image's visual tokens, as `pooler_output`."""
         patches = self.vision_tower(pixel_values).last_hidden_state
         return BaseModelOutputWithPooling(
             last_hidden_state=patches, pooler_output=list(self.multi_modal_projector(patches))
@@ -121,6 +133,8 @@ class QwenVLModel(LlavaModel):
 
 
 class QwenVLForConditionalGeneration(LlavaForConditionalGeneration):
+    """Qwen-VL with its head, ready to `generate`."""
+
     config: QwenVLConfig
 
     def __init__(self, config: Any) -> None:

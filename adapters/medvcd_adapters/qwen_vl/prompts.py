@@ -35,6 +35,7 @@ class _FileConverter(TikTokenConverter):
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    """A transformers tokenizer from qwen.tiktoken, with Qwen-VL's added tokens."""
     path = checkpoint.folder("qwen.tiktoken") / "qwen.tiktoken"
     try:
         backend = _FileConverter(path, pattern=PRETOKENIZE_REGEX).converted()
@@ -53,6 +54,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 class QwenVLPrompter(PlaceholderPrompter):
+    """Qwen-VL-Chat's ChatML template, with one square of pixels for each image."""
+
     placeholder = "<imgpad>"
     image_tags = ("<img>", "</img>")
     end_tokens = ("<|im_end|>", "<|im_start|>", "<|endoftext|>")
@@ -63,11 +66,13 @@ class QwenVLPrompter(PlaceholderPrompter):
         self.tokens_per_tile = tokens
 
     def tiles(self, image: Image) -> Tensor:
+        """The whole image, stretched to a square."""
         square = to_tensor(image.resize((self.size, self.size), Resampling.BICUBIC))
         pixels: Tensor = normalize(square[None], OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
         return pixels
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
+        """The turns in ChatML, with the pictures numbered throughout."""
         prompt = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
         numbers = count(1)
         for turn, images in zip(turns, spans, strict=True):

@@ -11,9 +11,11 @@ from medvcd_sdk.plugin.loader import Loader
 
 @hookimpl
 def medvcd_register_adapters(register: Callable[[type[Adapter]], None]) -> None:
+    """Offer this package's adapters to `wrap`."""
     register(BiomedGPTAdapter)
 
 
 @hookimpl
 def medvcd_register_loaders(register: Callable[[type[Loader]], None]) -> None:
+    """Offer this package's loaders to `load`."""
     register(BiomedGPTLoader)

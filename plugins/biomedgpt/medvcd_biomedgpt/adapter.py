@@ -17,9 +17,11 @@ class BiomedGPTAdapter(Adapter):
 
     @classmethod
     def matches(cls, model: Any) -> bool:
+        """Whether `model` is this plugin's BiomedGPT."""
         return isinstance(model, BiomedGPT)
 
     def visual_tokens(self, inputs: Inputs) -> Tensor:
+        """Which of the encoder's states are an image's patches: (batch, patches + tokens)."""
         question = torch.zeros_like(inputs["input_ids"], dtype=torch.bool)
         if (pixels := inputs.get("pixel_values")) is None:
             return question
@@ -28,5 +30,6 @@ class BiomedGPTAdapter(Adapter):
         return torch.cat([has_image.bool().unsqueeze(1).expand(-1, patches), question], dim=1)
 
     def pixels(self, inputs: Inputs) -> list[Tensor]:
+        """The image of each row that has one."""
         shown = self.visual_tokens(inputs).any(dim=1).tolist()
         return [inputs["pixel_values"][row] for row, is_shown in enumerate(shown) if is_shown]

@@ -17,6 +17,7 @@ class View(NamedTuple):
 
 
 def split_heads(states: Tensor, heads: int) -> Tensor:
+    """From (batch, tokens, width) to (batch, heads, tokens, head width)."""
     return torch.unflatten(states, -1, (heads, -1)).transpose(1, 2)
 
 
@@ -26,11 +27,14 @@ def logit_scale(head_width: int) -> float:
 
 
 def position_logits(queries: Tensor, keys: Tensor, heads: int) -> Tensor:
+    """What absolute positions add to each head's attention logits."""
     queries, keys = split_heads(queries, heads), split_heads(keys, heads)
     return queries * logit_scale(queries.shape[-1]) @ keys.mT
 
 
 class Attention(nn.Module):
+    """OFA's attention: position enters as a bias, and each head has a learned scale."""
+
     def __init__(
         self, config: PreTrainedConfig, heads: int, layer_idx: int, *, causal: bool, cross: bool
     ) -> None:
@@ -50,6 +54,7 @@ class Attention(nn.Module):
     def forward(
         self, states: Tensor, source: Tensor, view: View, cache: EncoderDecoderCache | None
     ) -> tuple[Tensor, Tensor | None]:
+        """What `states` draw from `source`, and the weights if the kernel gives them."""
         query = split_heads(self.q_proj(states), self.heads)
         key, value = self._keys_and_values(source, cache)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -104,6 +109,7 @@ class Layer(nn.Module):
         encoded_view: View | None = None,
         cache: EncoderDecoderCache | None = None,
     ) -> Tensor:
+        """Self-attention, cross-attention if `encoded` is given, then the MLP."""
         normed = self.self_attn_layer_norm(hidden_states)
         mixed, _ = self.self_attn(normed, normed, view, cache)
         hidden_states = hidden_states + self.self_attn_mid_layer_norm(mixed)

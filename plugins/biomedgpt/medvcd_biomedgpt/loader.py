@@ -46,10 +46,12 @@ class BiomedGPTLoader(Loader):
 
     @classmethod
     def matches(cls, checkpoint: Checkpoint) -> bool:
+        """Whether config.json is of OFA's type."""
         return checkpoint.config.get("model_type") == "ofa"
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Prompter]:
+        """The model with these weights, and its prompter."""
         config = _config(checkpoint.config)
         size = processor_settings(options.processor_kwargs, image_size=480)["image_size"]
         largest = config.image_bucket_size * PATCH_SIZE

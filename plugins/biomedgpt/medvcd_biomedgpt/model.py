@@ -33,6 +33,8 @@ RESNET_STAGES = {
 
 
 class OFAConfig(PreTrainedConfig):
+    """The sizes of an OFA model, under the checkpoint's names."""
+
     model_type = "ofa"
     attribute_map = {  # noqa: RUF012
         "hidden_size": "d_model",
@@ -88,6 +90,7 @@ class Stack(nn.Module):
         self.layer_norm = nn.LayerNorm(config.d_model)
 
     def place(self, positions: Tensor) -> Tensor:
+        """The normed embedding of each position."""
         # Only the free slots of a static cache lie past the limit.
         positions = positions.clamp(max=self.config.max_position_embeddings)
         places: Tensor = self.pos_ln(self.embed_positions(positions))
@@ -95,6 +98,8 @@ class Stack(nn.Module):
 
 
 class Encoder(Stack):
+    """Reads an image's ResNet patches and the question together."""
+
     main_input_name = "input_ids"
 
     def __init__(self, config: OFAConfig) -> None:
@@ -125,6 +130,7 @@ class Encoder(Stack):
         has_image: Tensor | None = None,
         **_: Any,
     ) -> Encoded:
+        """The states of the patches and the question, with what cross-attention needs of them."""
         if input_ids.shape[1] > (limit := self.config.max_position_embeddings):
             raise InputError(f"BiomedGPT reads at most {limit} tokens. Shorten the question.")
         kept = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
@@ -171,6 +177,8 @@ class Encoder(Stack):
 
 
 class Decoder(Stack):
+    """Writes the answer, attending to the encoder's states."""
+
     def __init__(self, config: OFAConfig) -> None:
         sizes = config.decoder_layers, config.decoder_attention_heads, config.decoder_ffn_dim
         super().__init__(config, *sizes, decoder=True)
@@ -185,6 +193,7 @@ class Decoder(Stack):
         attention_mask: Tensor | None,
         cache: EncoderDecoderCache | None,
     ) -> Tensor:
+        """The new tokens' states after the last norm."""
         count = input_ids.shape[1]
         past = 0 if cache is None else cache.get_seq_length()
         slots = count if cache is None else cache.get_mask_sizes(count, 0)[0]
@@ -239,6 +248,7 @@ class BiomedGPT(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
+        """The token embeddings, which the encoder and the head share."""
         return self.decoder.embed_tokens
 
     def forward(
@@ -255,6 +265,7 @@ class BiomedGPT(PreTrainedModel, GenerationMixin):
         use_cache: bool = False,
         **_: Any,
     ) -> Seq2SeqLMOutput:
+        """The answer's logits. The encoder runs unless its outputs are given."""
         if encoder_outputs is None:
             encoder_outputs = self.encoder(input_ids, attention_mask, pixel_values, has_image)
         if use_cache and cache is None:

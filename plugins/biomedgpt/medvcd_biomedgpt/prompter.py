@@ -14,6 +14,8 @@ from medvcd_sdk.plugin.loader import Prompter, Turn
 
 
 class BiomedGPTPrompter(Prompter):
+    """Prepares a question and its image as BiomedGPT saw them in training."""
+
     def __init__(self, tokenizer: Any, image_size: int) -> None:
         self.tokenizer = tokenizer
         self.size = (image_size, image_size)
@@ -26,6 +28,7 @@ class BiomedGPTPrompter(Prompter):
         )
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> dict[str, Tensor]:
+        """Left-padded ids and, if any row has an image, the pixels and `has_image`."""
         if any(len(turns) != 1 or len(turns[0].images) > 1 for turns in conversations):
             raise InputError(
                 "BiomedGPT takes one question about at most one image, and no examples. "
