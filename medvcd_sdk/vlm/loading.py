@@ -1,6 +1,7 @@
 """`load`: from a checkpoint to a model that answers."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from medvcd_sdk.plugin.registry import MethodSpec, find_loader, make_method, rea
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.lora import Lora
 from medvcd_sdk.vlm.model import CACHE_BYTES, VLM
-from medvcd_sdk.vlm.placement import each_part, placement, quantisation
+from medvcd_sdk.vlm.placement import each_part, import_bitsandbytes, placement, quantisation
 
 _FLASH_IS_INSTALLED = {
     "flash_attention_2": utils.is_flash_attn_2_available,
@@ -61,8 +62,12 @@ def load(
     for part in wanted.parts:
         if part not in loader.parts:
             raise unknown(f"part of {loader.name}:", part, loader.parts)
+    saved = {} if Path(checkpoint.place).is_file() else checkpoint.config
+    quantised = "quantization_config" in saved | wanted.model_kwargs
+    if quantised or bits or lora:  # transformers or PEFT would import it.
+        import_bitsandbytes()
     if bits is not None:
-        if any("quantization_config" in each for each in (checkpoint.config, wanted.model_kwargs)):
+        if quantised:
             raise OptionError("The checkpoint or `model_kwargs` quantises already. Drop `bits`.")
         wanted.model_kwargs["quantization_config"] = quantisation(bits)
     try:

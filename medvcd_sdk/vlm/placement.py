@@ -1,5 +1,8 @@
 """Where a model goes, and in what precision."""
 
+import sys
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -59,6 +62,23 @@ def quantisation(bits: int) -> Any:
         bnb_4bit_quant_type="nf4",
         llm_int8_skip_modules=[_NOT_QUANTISED],
     )
+
+
+def import_bitsandbytes() -> None:
+    """Import it, if it is installed, without the kernel that it fetches from the Hub on some CPUs.
+
+    It has no switch for that. With `kernels` out of sight for the import, it uses its own.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def each_part(setting: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """16-bit, 8-bit and 4-bit loading, and LoRA adapters."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from medvcd_adapters.weights import read_weights
 from medvcd_sdk import load
 from medvcd_sdk.errors import CheckpointError, OptionError
 from medvcd_sdk.plugin.loader import Checkpoint
+from medvcd_sdk.vlm import placement
 
 QUERY = "model.layers.1.self_attn.q_proj"
 PROJECTOR = "model.mm_projector.2.bias"
@@ -57,6 +59,17 @@ def test_bits_quantise_the_decoder_alone(folder_of, images, monkeypatch, bits):
     names = [name for name, layer in small.model.named_modules() if isinstance(layer, kind)]
     assert len(names) == 14 and all(".language_model.layers." in name for name in names)
     assert odds(small, images[0]) == pytest.approx(odds(load(folder), images[0]), abs=0.15)
+
+
+def test_bitsandbytes_can_fetch_no_kernel_as_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text(
+        "try:\n    from kernels import get_kernel\nexcept ImportError:\n    get_kernel = None"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
+    placement.import_bitsandbytes()
+    assert sys.modules.pop("bitsandbytes").get_kernel is None
+    assert __import__("kernels").get_kernel
 
 
 @pytest.mark.parametrize("bits", [16, True, "4"])
