@@ -25,7 +25,7 @@ Config = Annotated[Path | None, typer.Argument(help="A TOML experiment. Options 
 
 Models = Annotated[Pairs, option("Model", "A Hub id or folder. Repeatable.")]
 
-Data = Annotated[Path | None, option("Data", "A CSV, JSON, JSON Lines or parquet file.")]
+Data = Annotated[Path | None, option("Data", "A data file, a dataset's folder, or a Hub id.")]
 Images = Annotated[Path | None, option("Data", "The images' folder, if not the file's own.")]
 Column = Annotated[Pairs, option("Data", "ROLE=NAME, such as answer=truth. Repeatable.")]
 Where = Annotated[Pairs, option("Data", "COLUMN=PATTERN that rows must match. Repeatable.")]

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -110,6 +111,15 @@ def test_paths_in_a_config_start_at_its_folder(tmp_path, monkeypatch):
     assert experiment.methods == [str(tmp_path / "tuned.json")]
     assert experiment.datasets[0].data == tmp_path / "set.csv"
     assert experiment.datasets[0].images.as_posix() == "/scans/x"
+
+
+def test_a_config_tells_a_hub_dataset_from_a_path(tmp_path):
+    (tmp_path / "data/mme").mkdir(parents=True)
+    (tmp_path / "e.toml").write_text(
+        'models = ["m"]\ndatasets = ["lab/vqa:test", "data/mme", "absent/set.csv"]'
+    )
+    found = [dataset.data for dataset in Experiment.from_file(tmp_path / "e.toml").datasets]
+    assert found == [Path("lab/vqa:test"), tmp_path / "data/mme", tmp_path / "absent/set.csv"]
 
 
 def test_parts_share_no_image_even_under_another_name(tmp_path, write_dataset):

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from pydicom import Dataset, dcmread
 from torch import Tensor
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.evaluation.datasets.tables import Row
+from medvcd_sdk.evaluation.datasets.tables import column_name
+from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.images.privacy import privately
 from medvcd_sdk.images.reader import is_dicom
 
@@ -51,15 +52,16 @@ def ids_from(pairs: Iterable[tuple[str, Any]], where: str = "The question") -> I
     return frozenset(found)
 
 
-def ids_in_row(row: Row, columns: dict[str, str]) -> Ids:
+def ids_in_row(item: Item, columns: Mapping[str, str]) -> Ids:
     """`columns` may name a column for a role, which then stands in for the usual ones."""
+    row, given = item.columns, {role: column_name(name) for role, name in columns.items()}
     roles = {
         name.replace("_", ""): role
         for role, names in ID_COLUMNS.items()
-        for name in ([columns[role]] if columns.get(role) in row else names)
+        for name in ([given[role]] if given.get(role) in row else names)
     }
     cells = ((name.replace("_", ""), cell) for name, cell in row.items())
-    return ids_from(((roles[name], cell) for name, cell in cells if name in roles), row.where)
+    return ids_from(((roles[name], cell) for name, cell in cells if name in roles), item.where)
 
 
 def ids_in_image(source: Any) -> Ids:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from medvcd_sdk.errors import InputError, OptionError
-from medvcd_sdk.evaluation.datasets.reading import COLUMNS, PUBLISHED_ROWS, read_items
-from medvcd_sdk.evaluation.datasets.tables import column_name, read_table
+from medvcd_sdk.evaluation.datasets.reading import COLUMNS, read_items
+from medvcd_sdk.evaluation.datasets.tables import Table, column_name
 from medvcd_sdk.evaluation.retrieval.identity import ID_COLUMNS, Ids, ids_in_row
 
 _ROLES = {"image": COLUMNS["image"], "report": COLUMNS["report"], **ID_COLUMNS}
@@ -23,18 +23,6 @@ class Case:
     """Its place in the table, which messages may show."""
 
 
-def read_ids(data: str | Path, columns: Mapping[str, str]) -> tuple[dict[str, Ids], set[str]]:
-    """Each row's patient and study, by its `where`, and the names of the table's columns."""
-    given = {role: column_name(name) for role, name in columns.items()}
-    expected = [*given.values(), *(name for names in COLUMNS.values() for name in names)]
-    ids: dict[str, Ids] = {}
-    present: set[str] = set()
-    for row in read_table(data, expected):
-        ids[row.where] = ids_in_row(row, given)
-        present.update(row)
-    return ids, present
-
-
 def read_cases(
     data: str | Path,
     images: str | Path | None = None,
@@ -45,16 +33,17 @@ def read_cases(
     data, columns = Path(data), dict(columns or {})
     if unknown := columns.keys() - _ROLES.keys():
         raise OptionError(f"{min(unknown)!r} is not a column role. Use one of {', '.join(_ROLES)}.")
-    ids, present = read_ids(data, columns)
-    if ids and (absent := set(map(column_name, columns.values())) - present):
+    given = set(map(column_name, columns.values()))
+    present = Table(data, given.union(*COLUMNS.values())).columns
+    if present and (absent := given - present):
         raise InputError(f"{data.name} has no column {min(absent)!r}.")
     report = next((name for name in COLUMNS["report"] if name in present), "report")
     items = read_items(
         data,
         images,
         columns={"report": report} | {r: n for r, n in columns.items() if r in COLUMNS},
-        # A benchmark's own choice of rows is its test set.
-        where=dict.fromkeys(PUBLISHED_ROWS, "*") | dict(where or {}),
+        where=where,
+        all_rows=True,  # A benchmark's own choice of rows is its test set.
     )
     cases: dict[tuple[str, Ids], Case] = {}
     sources: dict[tuple[str, Ids], dict[Path | bytes, None]] = {}
@@ -64,7 +53,7 @@ def read_cases(
                 f"{item.where}: the image or the report is blank. Fill it, or drop it."
             )
         # On one line, so that no report can pass for the prompt's next entry.
-        key = " ".join(item.gold.split()), ids[item.where]
+        key = " ".join(item.gold.split()), ids_in_row(item, columns)
         cases.setdefault(key, Case((), *key, item.where))
         sources.setdefault(key, {}).update(dict.fromkeys(item.sources))
     return [replace(case, sources=tuple(sources[key])) for key, case in cases.items()]

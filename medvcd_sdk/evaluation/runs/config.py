@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from medvcd_sdk.errors import OptionError
+from medvcd_sdk.evaluation.datasets import hub
 from medvcd_sdk.evaluation.datasets.prompts import TEMPLATES
 from medvcd_sdk.evaluation.datasets.tables import read_text
 from medvcd_sdk.evaluation.items import Kind
@@ -194,7 +195,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
         settings[key] = [entry if isinstance(entry, dict) else {main: entry} for entry in entries]
     retrieval = [each for each in [settings.get("retrieval")] if isinstance(each, dict)]
     for dataset in settings["datasets"] + retrieval:
-        dataset |= {key: locate(dataset[key]) for key in ("data", "images") if key in dataset}
+        local = ["images"] if _is_on_hub(dataset.get("data"), path.parent) else ["data", "images"]
+        dataset |= {key: locate(dataset[key]) for key in local if key in dataset}
     for model in settings["models"] + retrieval:
         model |= {
             key: locate(model[key], if_there=True)
@@ -208,6 +210,13 @@ def read_config(path: str | Path) -> dict[str, Any]:
     elif isinstance(methods, dict):
         methods |= {label: locate(each) for label, each in methods.items() if _is_file(each)}
     return settings
+
+
+def _is_on_hub(data: object, folder: Path) -> bool:
+    """Whether it is a dataset's Hub id, and no path under `folder` or the working directory."""
+    if not isinstance(data, str) or not hub.is_dataset(name := Path(data)):
+        return False
+    return bool(name.parts) and not any((at / name.parts[0]).exists() for at in (folder, Path()))
 
 
 def _is_file(method: object) -> bool:

@@ -95,7 +95,7 @@ class Job:
 
     def _images(self, vlm: VLM, item: Item) -> Images:
         condition, images = self.unit.condition, self.unit.selection.read_images(item)
-        if not (images and isinstance(condition, Attack)):
+        if not isinstance(condition, Attack):
             return condition.apply(images, seed_from(self.unit.seed, item.image))
         gold = mark(self._blank(item, self.plan.arms[0])).gold or ""
         question = self._question(vlm, images, item)

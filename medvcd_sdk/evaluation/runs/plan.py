@@ -118,7 +118,7 @@ def _batched(items: list[Item], size: int) -> Iterator[list[list[Item]]]:
 
     by_image: dict[Any, list[Item]] = {}
     for item in items:
-        by_image.setdefault(item.sources or item.id, []).append(item)
+        by_image.setdefault(item.sources, []).append(item)
     yield from (list(batches(group)) for group in by_image.values() if len(group) > 1)
     alone = [group[0] for group in by_image.values() if len(group) == 1]
     yield from ([batch] for batch in batches(alone))

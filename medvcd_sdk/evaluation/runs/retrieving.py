@@ -12,9 +12,9 @@ from medvcd_sdk.errors import InputError, StorageError
 from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.evaluation.retrieval.asking import PREAMBLE
 from medvcd_sdk.evaluation.retrieval.encoders import load_encoder
-from medvcd_sdk.evaluation.retrieval.identity import Ids
+from medvcd_sdk.evaluation.retrieval.identity import Ids, ids_in_row
 from medvcd_sdk.evaluation.retrieval.references import Neighbour, References
-from medvcd_sdk.evaluation.retrieval.table import Case, read_cases, read_ids
+from medvcd_sdk.evaluation.retrieval.table import Case, read_cases
 from medvcd_sdk.evaluation.runs.config import ReferenceTable
 from medvcd_sdk.evaluation.runs.selection import Selection
 
@@ -30,10 +30,10 @@ class Retriever:
         self._cases = read_cases(table.data, table.images, table.columns, table.where)
         self._ids: dict[Shown, Ids] = {}
         for selection in selections:
-            ids, _ = read_ids(selection.dataset.data, selection.dataset.columns | table.columns)
+            columns = selection.dataset.columns | table.columns
             for item in selection.items:
                 key = item.dataset, item.sources
-                self._ids[key] = ids[item.where].union(self._ids.get(key, ()))
+                self._ids[key] = ids_in_row(item, columns).union(self._ids.get(key, ()))
         self._own: dict[Shown, set[int] | InputError] = {}
         self._digests = list(map(_image_digests, self._cases))
 

@@ -144,8 +144,9 @@ def _exists(source: Path | bytes) -> bool:
 def _require_images(items: list[Item], dataset: Dataset) -> None:
     if lacking := [item for item in items if not _has_images(item)]:
         paths = {s for item in lacking for s in item.sources if isinstance(s, Path)}
+        own = dataset.data if dataset.data.is_dir() else dataset.data.parent
         raise MissingImagesError(
-            f"Images are missing from {dataset.images or dataset.data.parent} for {len(lacking)} "
+            f"Images are missing from {dataset.images or own} for {len(lacking)} "
             f"of {len(items)} items, first at {lacking[0].where}. Correct --images, or leave "
             "those items out with --skip-missing.",
             sorted(path for path in paths if not _exists(path)),
