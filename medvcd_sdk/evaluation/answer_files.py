@@ -18,6 +18,7 @@ from medvcd_sdk.evaluation.datasets.reading import DatasetFile, image_fields, va
 from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, column_name
 from medvcd_sdk.evaluation.items import Record
 from medvcd_sdk.evaluation.joining import Answer, Join
+from medvcd_sdk.evaluation.metrics.closed import CATEGORIES
 
 # For each role, the first of these columns that the file has. "answer" can be either side.
 COLUMNS = {
@@ -132,6 +133,7 @@ def _fields(file: Questions, entry: Entry, name: str, by: Sequence[str]) -> dict
     if not (seed.isdecimal() and len(seed) < 20):
         raise InputError(f"{row.where}: the seed must be a whole number.")
     yes = _probability(cells, "yes_probability", row)
+    category = str(fields["category"]).lower()
     method, image = cell_text(cells.get("method")), cells.get("image")
     fields["tags"] = {column: row.text(column) for column in by if column in row} | fields["tags"]
     return fields | {
@@ -140,7 +142,7 @@ def _fields(file: Questions, entry: Entry, name: str, by: Sequence[str]) -> dict
         "model": cell_text(cells.get("model")) or name,
         "seed": int(seed),
         "image": image_fields(image)["image"],
-        "category": fields["category"] and fields["category"].lower(),
+        "category": category if category in CATEGORIES else fields["category"],
         "reply": flat_text(cells.get("reply"), row.where, " "),
         "choices": None if yes is None else {"yes": yes, "no": 1 - yes},
         "confidence": _probability(cells, "confidence", row),

@@ -43,7 +43,7 @@ class Scores:
     items: Sequence[Item] = ()  # Of the dataset that was given with it.
 
     def __repr__(self) -> str:
-        return f"<Scores of {len(self.records):,} answers in {len(self._arms())} arms>"
+        return f"<Scores: answers={len(self.records)}, arms={len(self._arms())}>"
 
     @property
     def remarks(self) -> list[str]:

@@ -89,8 +89,8 @@ def find_loader(checkpoint: Checkpoint) -> type[Loader]:
     checkpoint.folder("config.json")
     if checkpoint.read_json("adapter_config.json"):
         raise CheckpointError(
-            f"{checkpoint.source!r} is a PEFT adapter, not a whole model. Put it on its base and "
-            "`wrap` that, or save `merge_and_unload()` and the processor to a folder for `load`."
+            f"{checkpoint.source!r} is a PEFT adapter, not a whole model. Name its base model, and "
+            "pass this as `lora` (--lora)."
         )
     kind = checkpoint.config.get("model_type")
     cause = f"is of type {kind!r}" if kind else "has no config.json with a model_type"

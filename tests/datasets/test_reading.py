@@ -164,6 +164,79 @@ def test_a_prompt_lists_options_once_and_keeps_braces(read):
     assert write_prompt(inside).count("MRI") == 1
 
 
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("Normal | Dissection (Stanford A) | Dissection (Stanford B)", None),
+        ("Type A: ascending | Type B: descending", None),
+        ("A. baumannii | B. cereus | E. coli", None),
+        (
+            "Child-Pugh A, Child-Pugh B, Child-Pugh C",
+            ("Child-Pugh A", "Child-Pugh B", "Child-Pugh C"),
+        ),
+        ("A, B, AB, O", ("A", "B", "AB", "O")),
+        (["Vitamin A.", "Vitamin B."], ("Vitamin A.", "Vitamin B.")),
+    ],
+)
+def test_options_stay_as_written(cell, options):
+    assert read_options(cell) == (options or tuple(cell.split(" | ")))
+
+
+OWN = {"image": "a.png", "question": "Which?"}
+
+
+@pytest.mark.parametrize("names", ["A,B", "Choice A,Choice B", "option_1,option_2"])
+def test_options_in_columns(read, names):
+    [item] = read(OWN | dict(zip(names.split(","), ["CT", "MRI"], strict=True)) | {"answer": "B"})
+    assert (item.kind, item.options) == ("choice", ("CT", "MRI"))
+
+
+def test_no_benchmarks_filter_touches_an_own_table(read):
+    row = OWN | {"answer": "yes", "question_id": 1}
+    rows = [
+        row | {"q_lang": lang, "phrase_type": kind} for lang, kind in [("en", "test"), ("de", "")]
+    ]
+    assert len(read(*rows)) == 2
+    assert read(*[row] * 30, row | {"answer": "left"})[-1].kind == "open"
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "expected"),
+    [
+        (["CT", "PET", "MRI"], [2, 0], ["C", "A"]),
+        (["CT", "PET", "MRI"], [2, "3.0"], ["B", "C"]),
+        (["3", "1", "2"], [1, 2], ["1", "2"]),
+        (None, [1, 0], ["yes", "no"]),
+        (None, [1, 0, 2], ["1", "0", "2"]),
+    ],
+)
+def test_references_that_are_numbers(read, options, given, expected):
+    items = read(*(OWN | {"options": options, "answer": each} for each in given))
+    assert [item.gold for item in items] == expected
+
+
+def test_a_count_of_one_is_no_yes(read):
+    assert read(OWN | {"question": "How many nodules?", "answer": 1})[0].kind == "open"
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"options": ["CT", "PET", "MRI"], "answer": 2}, "from 0 or from 1"),
+        ({"answer": {"secret": 1, "b": "x"}}, "row 1: a cell holds nested fields"),
+        ({"answer": "C", "A": "CT", "B": "", "C": "secret"}, "option B is empty"),
+        (
+            {"img_id": 1, "sentf": {"pvqa": ["Q?"]}, "labelf": {"pvqa": [{"secret": 1, "b": "x"}]}},
+            "like the format 'pathvqa'",
+        ),
+    ],
+)
+def test_what_cannot_be_read_right_is_refused(read, cells, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(OWN | cells)
+    assert "secret" not in str(caught.value)
+
+
 def test_the_real_files(shared_data):
     def kinds(items):
         return Counter(item.kind for item in items)
@@ -176,6 +249,8 @@ def test_the_real_files(shared_data):
         "symptom": 1297,
         "technique": 608,
     }
+    assert kinds(read_items(shared_data / "pope/coco_pope_adversarial.json")) == {"yes_no": 3000}
+    assert kinds(read_items(shared_data / "coco/instances_dev.json")) == {"report": 128}
     rad = read_items(shared_data / "vqa-rad/VQA_RAD Dataset Public.json")
     assert kinds(rad) == {"yes_no": 251, "open": 200}
     assert sum(item.closed for item in rad) == 272 - 251

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -51,6 +52,21 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
 def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "t.parquet")
     assert list(read_table(tmp_path / "t.parquet", [])) == ROWS
+
+
+def test_a_workbook_gives_the_sheet_with_the_table(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on each", "image"])
+    sheet = book.create_sheet()
+    for cells in [["March"], [], [None, "Image", "Question"], *([None, *r.values()] for r in ROWS)]:
+        sheet.append(cells)
+    book.save(tmp_path / "t.xlsx")
+    rows = list(read_table(tmp_path / "t.xlsx", ["image", "question"]))
+    assert rows == ROWS and rows[0].where == "t.xlsx, row 4"
+    book.copy_worksheet(sheet)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="on 2 sheets"):
+        read_table(tmp_path / "t.xlsx", ["image", "question"])
 
 
 @given(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1))

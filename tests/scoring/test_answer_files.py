@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from medvcd_sdk.errors import InputError, OptionError
-from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation import read_items
+from medvcd_sdk.evaluation.items import Record, item_fields
 from medvcd_sdk.evaluation.scoring import MAX_TEXT_LENGTH, score
 
 DATA = [
@@ -83,6 +85,72 @@ def test_answers_to_another_dataset_are_refused(answer_file, row):
     with pytest.raises(InputError, match="row 1: the dataset has") as error:
         score(answer_file([row | {"reply": "no"}]), data=answer_file(DATA, "data.jsonl"))
     assert "secret" not in str(error.value)
+
+
+def test_a_join_by_position_is_announced_and_an_id_can_be_named(answer_file):
+    data = answer_file(DATA, "data.jsonl")
+    answers = answer_file([{"uid": 8, "reply": "no"}, {"uid": 7, "reply": "yes"}])
+    assert "by position" in score(answers, data=data).notes[0]
+    named = score(answers, data=data, columns={"id": "uid"})
+    assert named.to_json()["closed"]["correct"] == 2 and not named.notes
+    with pytest.raises(InputError, match="cannot be joined by position"):
+        score(answer_file([{"uid": 8, "reply": "no"}]), data=data)
+
+
+def test_ids_that_are_all_alike_are_no_repeats(answer_file):
+    rows = [{"question_id": 0, "question": "Is it?", "gold": "no", "reply": "no"}] * 3
+    assert score(answer_file(rows)).to_json()["closed"]["correct"] == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "index,question,A,B,answer,prediction\n1,Which?,CT,MRI,B,B. MRI\n2,Which?,L,R,A,A",
+        "options,reference,prediction\nYes | No,B,No\nYes | No,Yes,A",
+        "reference,prediction\n1,Yes\n0,No",
+        "prediction,reference,yes_probability,seed\nYes,yes,0.9,0.0\nNo,no,NaN,0.0",
+    ],
+    ids=["lettered columns", "yes and no as options", "0 and 1", "as pandas saves"],
+)
+def test_perfect_answers_score_as_such(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    found = score(tmp_path / "a.csv").to_json()
+    assert (found["closed"]["n"], found["closed"]["correct"], found["seed"]) == (2, 2, 0)
+
+
+def test_any_column_breaks_a_run_down_without_being_kept_in_it(medvcd, run_folder, answer_file):
+    data = answer_file([row | {"Site": site} for row, site in zip(DATA, "ab", strict=True)])
+    records = [Record(method="plain", reply="yes", **item_fields(it)) for it in read_items(data)]
+    folder = run_folder(records, datasets={"answers": {}})
+    assert "site" not in (folder / "answers.jsonl").read_text().lower()
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["sources"] = {"datasets": {"answers": {"data": str(data)}}}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    by = json.loads(medvcd("score", folder, "--by", "Site", "--json").stdout)["by"]["site"]
+    assert {site: each["closed"]["accuracy"] for site, each in by.items()} == {"a": 1, "b": 0}
+    with pytest.raises(InputError, match=r"no column 'ward'.*site"):
+        score(folder, by="ward")
+    moved = data.rename(data.with_name("moved.jsonl"))
+    with pytest.raises(InputError, match="If it has moved"):
+        score(folder, by="site")
+    assert score(folder, by="site", data=moved).to_json()["by"]["site"] == by
+
+
+def test_an_answer_files_own_column_breaks_it_down(answer_file):
+    scores = score(answer_file([{"reply": "no", "gold": "no", "sex": s} for s in "ffm"]), by="sex")
+    assert {k: len(v) for k, v in scores.breakdowns(scores.records)["sex"].items()} == {
+        "f": 2,
+        "m": 1,
+    }
+    assert repr(scores) == "<Scores: answers=3, arms=1>"
+
+
+def test_records_that_name_no_benchmark_are_marked_as_later_ones_are(run_folder):
+    old = Record(id="1", method="plain", question="T1 or T2?", gold="T2", reply="T2")
+    new = replace(old, method="vcd", benchmark="slake", closed=True)
+    assert [
+        arm["closed"]["correct"] for arm in score(run_folder([old, new])).to_json()["arms"]
+    ] == [1, 1]
 
 
 def test_a_blank_reference_is_left_out_and_said_so(answer_file):

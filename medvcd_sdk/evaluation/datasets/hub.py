@@ -34,7 +34,7 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
             "pip install '.[datasets]'. Or name a data file."
         ) from None
     try:
-        rows = _split(datasets, path)
+        rows, inside = _split(datasets, path), folder_of(path).resolve()
         labels = {
             column: feature.names
             for column, feature in (rows.features or {}).items()
@@ -44,7 +44,7 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
             for row in batch.to_pylist():
                 for column, names in labels.items():
                     row[column] = None if row[column] in (None, -1) else names[row[column]]
-                yield row
+                yield {column: _portable(cell, inside) for column, cell in row.items()}
     except InputError:
         raise
     except Exception as error:  # From the network, the files, or any of the library's parsers.
@@ -53,6 +53,19 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
             f"Cannot load the dataset {path} ({type(error).__name__}: {cause}). Name a data file, "
             "a dataset's folder, or a Hub id as owner/name:config:split."
         ) from None
+
+
+def folder_of(path: Path) -> Path:
+    """Where the image paths of a data file or a dataset's folder start from."""
+    source, _ = _parts(path)
+    return source if source.is_dir() else path.parent
+
+
+def _portable(cell: Any, folder: Path) -> Any:
+    """An image's path from the dataset's folder, so that a run can resume after that has moved."""
+    if isinstance(cell, dict) and Path(cell.get("path") or "").is_relative_to(folder):
+        return cell | {"path": Path(cell["path"]).relative_to(folder).as_posix()}
+    return cell
 
 
 def _parts(path: Path) -> tuple[Path, list[str]]:

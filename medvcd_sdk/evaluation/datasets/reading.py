@@ -9,6 +9,7 @@ from typing import Any
 
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets.format import DatasetFormat
+from medvcd_sdk.evaluation.datasets.hub import folder_of
 from medvcd_sdk.evaluation.datasets.questions import KINDS, Questions, are_telling, unique_ids
 from medvcd_sdk.evaluation.datasets.tables import cell_list, cell_text, column_name
 from medvcd_sdk.evaluation.items import Item
@@ -87,7 +88,7 @@ def read_dataset(
         raise InputError(f"{path.name} has no rows.")
     file.check_given(optional)
     is_report = _check_roles(file)
-    folder = Path(images).expanduser() if images is not None else _own_folder(path)
+    folder = Path(images).expanduser() if images is not None else folder_of(path)
     fields = []
     for entry in file.entries:
         cells = file.cells(entry)
@@ -112,10 +113,6 @@ def value_of(item: Item, column: str) -> str:
     if column == "kind":
         return item.kind
     return item.tags.get(column) or cell_text(item.columns.get(column))
-
-
-def _own_folder(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
 
 
 def _check_roles(file: Questions) -> bool:
