@@ -5,7 +5,7 @@ _GROUPS = {
         closeup focus composition perspective snapshot depiction description detail
         caption subject object item thing element feature content something anything everything
         study exam examination film projection comparison technique impression finding report
-        history indication evidence diagnosis patient xxxx evaluation review""",
+        history indication evidence diagnosis patient xxxx viewer evaluation review""",
     "places in it": """background foreground backdrop center centre side corner edge part portion
         section area region place position location spot distance direction end half rest space
         setting environment surroundings surrounding surface level angle vicinity midst base""",

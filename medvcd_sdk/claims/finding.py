@@ -1,5 +1,6 @@
 """Claims: the things that a text names, and what it says of each."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,11 @@ class Claim:
     """What to look for, in lower case, such as "pleural effusion". A denial or a hedge keeps
     all its qualifiers, since "no large effusion" allows a small one."""
     stance: Stance
+    anchor: int
+    """Where in the text the words of `thing` start: the place to go back to, to say otherwise."""
+    attribute: bool = False
+    """Whether it says how a thing is. "The heart is not enlarged" asserts the "heart", and
+    its attribute "is not enlarged" denies an "enlarged heart"."""
 
 
 def find_claims(text: str, start: int = 0, end: int | None = None) -> list[Claim]:
@@ -38,20 +44,27 @@ def find_claims(text: str, start: int = 0, end: int | None = None) -> list[Claim
 
 
 def _claims_of(text: str, words: list[Word], mention: Mention) -> Iterator[Claim]:
-    def claim(first: int, end: int, thing: list[Word]) -> Claim:
-        span = words[first].start, words[end - 1].end
-        name = " ".join(word.text for word in thing).replace(" ,", ",").replace(" '", "'")
-        return Claim(text=text[slice(*span)], span=span, thing=name, stance=mention.stance)
+    def claim(said: list[Word], thing: list[Word], stance: Stance) -> Claim:
+        span = said[0].start, said[-1].end
+        return Claim(
+            text=text[slice(*span)],
+            span=span,
+            thing=re.sub(r" (?=[,'’])", "", " ".join(word.text for word in thing)),
+            stance=stance,
+            anchor=thing[0].start,
+            attribute=thing[-1].end < span[0],
+        )
 
     named = [phrase for phrase in mention.phrases if phrase.name is not None]
     if not named:
         return
-    first = named[0].first
-    if mention.predicate is not None and (len(named) == 1 or mention.stance != Stance.ASSERTED):
-        thing = [words[mention.predicate], *words[first : named[-1].end]]
-        yield claim(first, mention.predicate + 1, thing)
-    elif mention.stance is Stance.ASSERTED:
+    whole = words[named[0].first : named[-1].end]
+    if mention.stance is Stance.ASSERTED:
         for phrase in named:
-            yield claim(phrase.first, phrase.end, words[phrase.name : phrase.end])
-    else:
-        yield claim(first, named[-1].end, words[first : named[-1].end])
+            said, name = words[phrase.first : phrase.end], words[phrase.name : phrase.end]
+            yield claim(said, name, mention.stance)
+    elif mention.predicate is None:
+        yield claim(whole, whole, mention.stance)
+    if mention.predicate is not None:
+        said = words[mention.end : mention.predicate + 1]
+        yield claim(said, [said[-1], *whole], mention.predicate_stance)

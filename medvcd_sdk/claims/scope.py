@@ -22,7 +22,8 @@ class Mention:
     phrases: list[Phrase]
     stance: Stance = Stance.ASSERTED
     predicate: int | None = None
-    """Where "enlarged" is in "the heart is not enlarged". The stance is then about that."""
+    """Where "enlarged" is in "the heart is not enlarged"."""
+    predicate_stance: Stance = Stance.ASSERTED
 
     @property
     def first(self) -> int:
@@ -50,6 +51,8 @@ def find_mentions(words: list[Word], phrases: list[Phrase]) -> list[Mention]:
     if words and words[-1].text == "?":
         for mention in mentions:
             mention.stance = Stance.HEDGED
+    for mention in mentions:
+        mention.predicate_stance = _combined(mention.stance, mention.predicate_stance)
     return mentions
 
 
@@ -75,7 +78,7 @@ def _read_predicate(words: list[Word], mention: Mention) -> None:
         and words[index].role in ("adjective", "verb_ed")
         and following in ("other", "link", "turn", "adverb", "denied_ahead")
     ):
-        mention.predicate, mention.stance = index, stance
+        mention.predicate, mention.predicate_stance = index, stance
 
 
 def _combined(held: Stance, new: Stance) -> Stance:

@@ -47,7 +47,7 @@ def read(text):
         ("No acute, displaced rib fracture.", "-acute, displaced rib fracture"),
         ("No opacity to suggest pneumonia.", "-opacity | -pneumonia"),
         ("No effusion, but there is edema.", "-effusion | edema"),
-        ("No effusion and the heart is enlarged.", "-effusion | enlarged heart"),
+        ("No effusion and the heart is enlarged.", "-effusion | heart | enlarged heart"),
         ("No pneumothorax, small effusion.", "-pneumothorax | effusion"),
         ("No change in the effusion.", "effusion"),
         ("Effusion is not seen.", "-effusion"),
@@ -60,9 +60,9 @@ def read(text):
         ("The effusion has not resolved.", "effusion"),
         ("The effusion has partially resolved.", "effusion"),
         ("Pneumothorax: none. Edema: present.", "-pneumothorax | edema"),
-        ("The heart is not enlarged.", "-enlarged heart"),
-        ("The heart is not enlarged and there is edema.", "-enlarged heart | edema"),
-        ("The heart may be enlarged.", "?enlarged heart"),
+        ("The heart is not enlarged.", "heart | -enlarged heart"),
+        ("The heart is not enlarged and there is edema.", "heart | -enlarged heart | edema"),
+        ("The heart may be enlarged.", "heart | ?enlarged heart"),
         ("Possible pneumonia.", "?pneumonia"),
         ("Cannot exclude a small effusion.", "?small effusion"),
         ("Effusion cannot be entirely excluded.", "?effusion"),
@@ -87,6 +87,12 @@ def test_a_claim_points_at_its_words():
     text = "Stable. There is a Small left pleural effusion."
     (claim,) = find_claims(text)
     assert claim.text == "Small left pleural effusion" == text[slice(*claim.span)]
+    assert text[claim.anchor :] == "pleural effusion."
+
+
+def test_an_attribute_is_a_claim_of_its_own():
+    heart, size = find_claims("The heart is not enlarged.")
+    assert (heart.attribute, size.attribute, size.text) == (False, True, "is not enlarged")
 
 
 THINGS = st.sampled_from(["pleural effusion", "cardiomegaly", "tennis racket", "zorblax", "sink"])
@@ -120,6 +126,7 @@ def test_spans_are_exact_and_in_order(text):
     for claim in find_claims(text):
         assert end <= claim.span[0] < claim.span[1]
         assert claim.text == text[slice(*claim.span)]
+        assert claim.span[0] <= claim.anchor < claim.span[1]
         end = claim.span[1]
     assert "".join(text[slice(*span)] for span in sentences(text)) == text
 
