@@ -65,10 +65,11 @@ def read_answers(
     if {"format", "id", "method", "family"} <= file.columns and path.suffix == ".jsonl":
         return [_own_record(entry.row) for entry in file.entries], []
     theirs = data.items[0].columns if data else {}
-    file.check_given(role for role, column in list(file.given.items()) if column in theirs)
+    file.check_given({role for role, column in file.given.items() if column in theirs})
     _find_sides(file, data)
-    if data and not file.has("id") and all(value_of(it, "index") == it.id for it in data.items):
-        file.usual |= {"id": "index"} if "index" in file.columns else {}
+    # VLMEvalKit's id. Elsewhere "index" is often pandas's row number.
+    if data and "index" in file.columns and all(value_of(i, "index") == i.id for i in data.items):
+        file.usual.setdefault("id", "index")
     fields = [_fields(file, entry, name or path.stem, by) for entry in file.entries]
     if data is None:
         file.settle_numbers(fields)

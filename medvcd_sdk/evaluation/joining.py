@@ -39,6 +39,11 @@ class Join:
                     f"{_NAME_THE_ID}"
                 )
             answers[item.id] = fields
+        if all(answers[item.id]["reply"] == item.question for item in items if item):
+            raise InputError(
+                f"{self._file}: the column taken for the replies holds the questions. Name the "
+                "right one: --column reply=NAME."
+            )
         blank = {key: arm[0].fields[key] for key in ("model", "method", "family", "seed")}
         blank |= {"error": "No answer.", "tags": {}}
         for item in self._expected([item for item in items if item]):

@@ -97,6 +97,14 @@ def test_a_join_by_position_is_announced_and_an_id_can_be_named(answer_file):
         score(answer_file([{"uid": 8, "reply": "no"}]), data=data)
 
 
+def test_questions_are_never_scored_as_replies(answer_file):
+    answers = answer_file([{"id": 8, "text": "Is it axial?", "answer": "No"}])
+    data = answer_file(DATA, "data.jsonl")
+    with pytest.raises(InputError, match="holds the questions"):
+        score(answers, data=data)
+    assert score(answers, data=data, columns={"reply": "answer"}).records[1].reply == "No"
+
+
 def test_ids_that_are_all_alike_are_no_repeats(answer_file):
     rows = [{"question_id": 0, "question": "Is it?", "gold": "no", "reply": "no"}] * 3
     assert score(answer_file(rows)).to_json()["closed"]["correct"] == 3

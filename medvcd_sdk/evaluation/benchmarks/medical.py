@@ -89,7 +89,7 @@ class MedHEval(DatasetFormat):
             if isinstance(row.get("structured_answer"), dict):
                 kind = "report"
             elif "binary" in (row.get("question_type"), row.get("ground_truth_type")):
-                kind = None if read_options(row.get("choices"), row["question"])[1:] else "yes_no"
+                kind = None if read_options(row.get("choices"))[1:] else "yes_no"
             yield Entry(row, kind=kind)
 
 

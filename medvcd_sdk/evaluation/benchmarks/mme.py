@@ -1,5 +1,6 @@
 """MME (Fu et al. 2023): two yes/no questions on each image, in 14 categories, and its points."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -43,10 +44,11 @@ class MME(DatasetFormat):
 
     def read(self, table: Table) -> Iterator[Entry]:
         """A text file's lines hold an image, a question, its answer and perhaps a reply."""
+        entries: Iterator[Entry]
         if files := _files(table.path):
             entries = (entry for file in files for entry in _lines(file))
         elif VLMEvalKit().matches(table):
-            entries = (entry for entry in VLMEvalKit().read(table))
+            entries = VLMEvalKit().read(table)
         else:
             entries = (Entry(row) for row in table.rows)
         for entry in entries:
@@ -55,20 +57,21 @@ class MME(DatasetFormat):
 
 def _files(path: Path) -> list[Path]:
     named = [path / f"{name}.txt" for name in _CATEGORIES] if path.is_dir() else [path]
-    return [it for it in named if it.suffix == ".txt" and it.stem in _CATEGORIES and it.is_file()]
+    texts = (each for each in named if each.suffix.lower() == ".txt")
+    return [each for each in texts if each.stem in _CATEGORIES and each.is_file()]
 
 
 def _lines(file: Path) -> Iterator[Entry]:
     category = file.stem
     # The release keeps some categories' images in a folder of their own.
     folder = f"{category}/images" if (file.parent / category / "images").is_dir() else category
-    for number, line in enumerate(read_text(file).split("\n"), 1):
+    for number, line in enumerate(io.StringIO(read_text(file), newline=None), 1):
         if not line.strip():
             continue
         where, cells = f"{file.name}, line {number}", line.split("\t", 3)
-        if len(cells) < 3:
+        if len(cells) < 3 or cells[2].strip().lower() not in ("yes", "no"):
             raise InputError(
-                f"{where}: expected an image, a question, its answer and perhaps a reply, with "
+                f"{where}: expected an image, a question, Yes or No, and perhaps a reply, with "
                 "tabs between them. A reply must be on one line."
             )
         image, question, answer, *reply = map(str.strip, cells)

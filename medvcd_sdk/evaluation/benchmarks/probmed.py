@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from medvcd_sdk.evaluation.datasets.format import DatasetFormat, Entry
+from medvcd_sdk.evaluation.datasets.questions import without_point
 from medvcd_sdk.evaluation.datasets.tables import Table
 from medvcd_sdk.evaluation.metrics.closed import Mark, all_right
 from medvcd_sdk.evaluation.metrics.metric import ClosedMetric, Figure
@@ -31,7 +32,7 @@ class ProbMed(DatasetFormat):
     def read(self, table: Table) -> Iterator[Entry]:
         """`id` names the image, so a question's id also has its type."""
         for row in table.rows:
-            case, asked = row.text("id"), row.text("qa_type")
+            case, asked = without_point(row.text("id")), row.text("qa_type")
             aspect = next(name for name in _ASPECTS if asked.startswith(name))
             yield Entry(
                 row,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from medvcd_sdk.evaluation.datasets.format import DatasetFormat, Entry
+from medvcd_sdk.evaluation.datasets.questions import without_point
 from medvcd_sdk.evaluation.datasets.tables import Table, cell_list
 
 _LONGEST_NAME = 64  # A shorter cell is the index of the row that holds the image.
@@ -26,7 +27,7 @@ class VLMEvalKit(DatasetFormat):
 
     def read(self, table: Table) -> Iterator[Entry]:
         """A hint goes before its question."""
-        cells = {row.text("index"): row.text("image") for row in table.rows}
+        cells = {without_point(row.text("index")): row.text("image") for row in table.rows}
 
         @cache
         def decoded(cell: str) -> list[bytes]:
@@ -38,6 +39,6 @@ class VLMEvalKit(DatasetFormat):
             yield Entry(
                 row,
                 id=row["index"],
-                image=decoded(cell if len(cell) > _LONGEST_NAME else cells[cell]),
+                image=decoded(cell if len(cell) > _LONGEST_NAME else cells[without_point(cell)]),
                 question=f"{row.text('hint')}\n{row.text('question')}",
             )

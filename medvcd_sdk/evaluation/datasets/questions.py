@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, cast, get_args
@@ -61,7 +61,7 @@ class Questions:
         """The file's columns, for a message."""
         return f"Its columns are {', '.join(sorted(filter(None, self.columns)))}."
 
-    def check_given(self, optional: Iterable[str] = ()) -> None:
+    def check_given(self, optional: Container[str] = ()) -> None:
         """Refuses a named column that the file lacks or, for an `optional` role, forgets it."""
         for role, column in list(self.given.items()):
             if column not in self.columns and role in optional:
@@ -107,16 +107,22 @@ class Questions:
 
     def settle_numbers(self, fields: Sequence[dict[str, Any]]) -> None:
         """Rewrites references that are numbers, where the whole file shows what they stand for."""
-        given = [each for each in fields if each["gold"]]
-        for each in (unlisted := [each for each in given if each["kind"] != "choice"]):
-            if without_point(each["gold"]) not in _BITS or _COUNTING.search(each["question"]):
-                break
-        else:
-            for each in unlisted:
-                if each["kind"] == "yes_no" or each["closed"] or not self.has("kind"):
-                    gold = _BITS[without_point(each["gold"])]
-                    each.update(kind="yes_no", closed=False, gold=gold)
-        _letter_positions([each for each in given if each["kind"] == "choice"], self.table)
+        _letter_positions(
+            [it for it in fields if it["gold"] and it["kind"] == "choice"], self.table
+        )
+        rest = [
+            (entry, each)
+            for entry, each in zip(self.entries, fields, strict=True)
+            if each["gold"] and each["kind"] != "choice"
+        ]
+        if all(
+            without_point(each["gold"]) in _BITS
+            and not _COUNTING.search(each["question"])
+            and cell_text(self.cells(entry).get("kind")).lower() not in ("open", "report")
+            for entry, each in rest
+        ):
+            for _, each in rest:
+                each.update(kind="yes_no", closed=False, gold=_BITS[without_point(each["gold"])])
 
 
 def flat_text(cell: Any, where: str, joiner: str = ", ") -> str:

@@ -1,6 +1,6 @@
 """A published dataset or a user's own table, read as items."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from hashlib import sha256
@@ -79,7 +79,7 @@ def read_dataset(
     *,
     name: str | None = None,
     columns: Mapping[str, str] | None = None,
-    optional: Iterable[str] = (),
+    optional: Container[str] = (),
 ) -> DatasetFile:
     """All of a dataset. A column that is named for an `optional` role may be absent."""
     file = Questions(data, COLUMNS, columns or {})

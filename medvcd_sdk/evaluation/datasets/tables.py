@@ -130,7 +130,9 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path.name} is cut short or damaged. Save it again as UTF-8.") from None
-    if "\0" in text or (not encoding.startswith("utf") and is_bad(text)):
+    if "\0" in text:
+        raise InputError(f"{path.name} holds NUL bytes, so it is not text. Save it as UTF-8.")
+    if not encoding.startswith("utf") and is_bad(text):
         raise InputError(
             f"{path.name} has mixed encodings, or one such as GBK that would come out garbled. "
             "Save it as UTF-8 (in Excel, 'CSV UTF-8')."

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.tables import read_text
 
-_WORD = re.compile(r"[^\W_]+(?:-[^\W_]+)*")  # "Dog-like" is one word, and no dog.
+_LETTERS = r"[^\W_](?:[^\W_]|[\u0300-\u036f])*"  # With any accents that are written apart.
+_WORD = re.compile(rf"{_LETTERS}(?:-{_LETTERS})*")  # "Dog-like" is one word, and no dog.
 _PLURAL_ENDINGS = {
     "man": "men",
     "child": "children",
@@ -54,7 +56,7 @@ class Vocabulary:
         As in CHAIR, negation is not read: "no dog" mentions a dog.
         """
         spans = list(_WORD.finditer(text))
-        words = tuple(span[0].lower() for span in spans)
+        words = tuple(normalize("NFC", span[0].lower()) for span in spans)
         has_toilet = not {"toilet", "toilets"}.isdisjoint(words)
         found, at = [], 0
         while at < len(words):
@@ -106,7 +108,7 @@ def object_name(label: str) -> str:
 
 
 def _words(phrase: str) -> tuple[str, ...]:
-    return tuple(_WORD.findall(phrase.lower()))
+    return tuple(_WORD.findall(normalize("NFC", phrase.lower())))
 
 
 def _plural(words: tuple[str, ...]) -> tuple[str, ...]:
