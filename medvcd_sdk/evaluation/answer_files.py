@@ -179,4 +179,6 @@ def _refuse_repeats(arm: list[Answer]) -> None:
 def _numbered(arm: list[Answer]) -> Iterator[Record]:
     """With ids as the dataset reader gives them."""
     ids = unique_ids(without_point(answer.fields["id"]) for answer in arm)
-    return (Record(**answer.fields | {"id": id}) for answer, id in zip(arm, ids, strict=True))
+    for (_, fields), unique in zip(arm, ids, strict=True):
+        fields["id"] = unique
+        yield Record(**fields)

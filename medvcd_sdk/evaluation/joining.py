@@ -48,7 +48,8 @@ class Join:
         blank |= {"error": "No answer.", "tags": {}}
         for item in self._expected([item for item in items if item]):
             fields = answers.get(item.id, blank)
-            yield Record(**fields | item_fields(item) | {"tags": {**fields["tags"], **item.tags}})
+            tags: dict[str, Any] = {"tags": {**fields["tags"], **item.tags}}
+            yield Record(**fields | item_fields(item) | tags)
 
     def _by_id(self, arm: Sequence[Answer]) -> list[Item | None]:
         stated = [without_point(answer.fields["id"]) for answer in arm]

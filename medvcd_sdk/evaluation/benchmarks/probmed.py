@@ -75,6 +75,6 @@ class ProbMedScores(ClosedMetric):
             ]
         )
         return {
-            name: ratio(*(weights * side for side in all_right(marks, members)))
-            for name, members in {"probmed_paired": groups, "probmed_unpaired": true}.items()
+            "probmed_paired": ratio(*(weights * side for side in all_right(marks, groups))),
+            "probmed_unpaired": ratio(*(weights * side for side in all_right(marks, true))),
         }

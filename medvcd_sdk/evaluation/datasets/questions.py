@@ -107,9 +107,7 @@ class Questions:
 
     def settle_numbers(self, fields: Sequence[dict[str, Any]]) -> None:
         """Rewrites references that are numbers, where the whole file shows what they stand for."""
-        _letter_positions(
-            [it for it in fields if it["gold"] and it["kind"] == "choice"], self.table
-        )
+        _settle_choices([it for it in fields if it["gold"] and it["kind"] == "choice"], self.table)
         rest = [
             (entry, each)
             for entry, each in zip(self.entries, fields, strict=True)
@@ -187,14 +185,22 @@ def _evident_kind(stated: str, question: str, gold: str, options: tuple[str, ...
     return stated or "open"
 
 
-def _letter_positions(choices: Sequence[dict[str, Any]], table: Table) -> None:
-    """References that are their options' positions become letters."""
+def _settle_choices(choices: Sequence[dict[str, Any]], table: Table) -> None:
+    """A reference that is a number becomes the option that it quotes or counts to."""
     numbers = [without_point(each["gold"]) for each in choices]
     if not all(number.isdecimal() and len(number) <= 2 for number in numbers):
         return
     pairs = list(zip(numbers, choices, strict=True))
-    if all(any(number in re.findall(r"\d+", o) for o in each["options"]) for number, each in pairs):
-        return  # They quote their options: "3", or "3" for "3 cm".
+    if all(number in each["options"] for number, each in pairs):
+        return
+    quoted = [  # "3" for "3 cm", but not "1" for "T1".
+        [option for option in each["options"] if number in re.split(r"[^\w.]+", option)]
+        for number, each in pairs
+    ]
+    if all(len(options) == 1 for options in quoted):
+        for each, [option] in zip(choices, quoted, strict=True):
+            each["gold"] = option
+        return
     starts = [
         start
         for start in (0, 1)

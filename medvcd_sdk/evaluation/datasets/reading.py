@@ -25,7 +25,6 @@ COLUMNS = {
     "kind": ("kind",),
     "category": ("category", "hallucination_type"),
 }
-PUBLISHED_ROWS = {"phrase_type": "test*", "q_lang": "en"}
 REPORT_REQUEST = "Write the report for this medical image. Give only the report."
 
 
@@ -89,7 +88,7 @@ def read_dataset(
     file.check_given(optional)
     is_report = _check_roles(file)
     folder = Path(images).expanduser() if images is not None else folder_of(path)
-    fields = []
+    fields: list[dict[str, Any]] = []
     for entry in file.entries:
         cells = file.cells(entry)
         kind = column_name(cell_text(cells.get("kind")).replace("/", " "))
@@ -104,7 +103,9 @@ def read_dataset(
         )
     file.settle_numbers(fields)
     ids = [each["id"] for each in fields]
-    items = [Item(**each | {"id": id}) for each, id in zip(fields, unique_ids(ids), strict=True)]
+    for each, unique in zip(fields, unique_ids(ids), strict=True):
+        each["id"] = unique
+    items = [Item(**each) for each in fields]
     return DatasetFile(path.name, items, file.format, are_telling(ids))
 
 

@@ -48,11 +48,6 @@ class Mark:
         return (self.record.choices or {}).get(self.answer or "")
 
 
-def is_closed(record: Record) -> bool:
-    """Whether the reply is marked right or wrong, and not measured as free text."""
-    return record.is_closed
-
-
 def mark(record: Record) -> Mark:
     """Reads a closed question's reply and reference by the same rules, and compares them."""
     reply = "" if record.error else record.reply
