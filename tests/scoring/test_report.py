@@ -15,6 +15,7 @@ from markdown_it import MarkdownIt
 
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.items import Record
+from medvcd_sdk.evaluation.metrics.selection import Metrics
 from medvcd_sdk.evaluation.report import sheets
 from medvcd_sdk.evaluation.report.comparison import compare
 from medvcd_sdk.evaluation.report.verdicts import CONTROLS, decide
@@ -260,6 +261,39 @@ def test_latex_has_the_chosen_rows_and_columns_and_plots_name_their_axes(medvcd,
     for option in ("--latex-row", "--latex-columns"):
         with pytest.raises(OptionError, match="Choose from"):
             medvcd("report", folder, option, "nope")
+
+
+def test_a_benchmark_is_judged_by_its_own_metric_where_lower_is_better(tmp_path):
+    (vocabulary := tmp_path / "words.txt").write_text("dog\ncat\ncar\n")
+    caption = {"benchmark": "coco", "kind": "report", "gold": "dog, cat"}
+    records = right_on("plain", [], 30, reply="A dog, a cat and a car.", **caption)
+    records += right_on("terse", [], 30, reply="A dog.", **caption)
+    write_report(score_records(records, Metrics(vocabulary=vocabulary)), tmp_path)
+    markdown = (tmp_path / "report.md").read_text("utf-8")
+    assert "**terse beat plain decoding: it changed CHAIRi by -33.3 points" in markdown
+    assert "recall fell by 50.0 points" in markdown
+    assert "| CHAIRi ↓ |" in markdown and "| terse | 30 | **0.0** [0.0, 11.4] |" in markdown
+    assert {row["vs_plain"] for row in sheet(tmp_path / "items.csv")} == {"", "fixed"}
+
+
+def test_a_breakdown_reaches_every_file_and_the_terminal(medvcd, run_folder):
+    records = PLAIN + right_on("a", range(80))
+    sites = [replace(it, tags={"site": "east" if int(it.id) < 50 else "west"}) for it in records]
+    folder = run_folder(sites)
+    medvcd("report", folder, "--by", "site")
+    rows = sheet(folder / "report/breakdowns.csv")
+    gains = {
+        row["group"]: float(row["vs_plain"])
+        for row in rows
+        if (row["method"], row["metric"]) == ("a", "accuracy")
+    }
+    assert gains == pytest.approx({"east": 0, "west": 0.4})
+    for ending in ("html", "md", "tex"):
+        assert "west (n = 50)" in (folder / f"report/report.{ending}").read_text("utf-8")
+    assert sheet(folder / "report/items.csv")[-1]["by_site"] == "west"
+    assert re.search(
+        r"west +60\.0 \[46\.2, 72\.4\]", medvcd("score", folder, "--by", "site").stdout
+    )
 
 
 def test_files_are_private_and_survive_a_failed_write(tmp_path, monkeypatch):

@@ -74,6 +74,13 @@ def test_what_is_left_is_shown_as_unconfirmed(run, tmp_path, gone, left):
     assert len(found.addresses) == left and "cannot be confirmed" in found.notes[0]
 
 
+@pytest.mark.parametrize("sources", [{}, {"datasets": {"set": {"data": 3, "images": None}}}])
+def test_a_manifest_that_lost_its_paths_still_gives_a_report(run, sources):
+    manifest = json.loads((run / "manifest.json").read_text())
+    (run / "manifest.json").write_text(json.dumps(manifest | {"sources": sources}))
+    assert "does not say where" in find_pictures(score(run)).notes[0]
+
+
 def test_an_answer_file_takes_its_images_from_the_dataset(run, tmp_path, answer_file):
     data = shutil.copy(tmp_path / "set.csv", tmp_path / "scans")
     theirs = answer_file([{"id": "0", "reply": "yes"}, {"id": "1", "reply": "no"}])

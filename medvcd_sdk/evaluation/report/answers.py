@@ -19,7 +19,7 @@ class Marked:
     correct: bool | None  # None for an open answer that is only scored.
     result: str
     outcome: str  # Against plain decoding. Blank if the answer is the same.
-    groups: Mapping[str, str]  # Its value in each column that scores are broken down by.
+    groups: dict[str, str]  # Its category, and its value in each column of a breakdown.
     values: Mapping[str, float]  # An open answer's own scores.
 
 
@@ -38,6 +38,7 @@ def marked_answers(scores: Scores, study: Study) -> Iterator[Marked]:
             mark, correct = scores.marks.get(key), scores.is_right(record)
             values = {} if mark else scores.item_figures(record)
             result = "unparsed" if mark and mark.answer is None else _result(correct, values)
+            category = {"category": record.category} if record.category else {}
             yield Marked(
                 arm,
                 record,
@@ -45,7 +46,7 @@ def marked_answers(scores: Scores, study: Study) -> Iterator[Marked]:
                 correct=correct,
                 result="failed" if record.error else result,
                 outcome=outcomes.get(key, ""),
-                groups=groups.get(key, {}),
+                groups=category | groups.get(key, {}),
                 values=values,
             )
 

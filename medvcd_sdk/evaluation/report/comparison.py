@@ -146,7 +146,7 @@ def compare(scores: Scores) -> list[Study]:
         mains = [name for name in main_metrics(scores, records) if name in valued]
         mains = mains or [name for name, about in abouts.items() if about.better][:1]
         breakdowns = {
-            column: {value: _arms(scores, part) for value, part in groups.items()}
+            column: {value: _arms(scores, part, with_bias=False) for value, part in groups.items()}
             for column, groups in scores.breakdowns(records).items()
         }
         title = (dataset or "Answer files") + ("" if condition == "clean" else f", {condition}")
@@ -181,27 +181,31 @@ def explains(gain: float, lead: Estimate) -> bool:
     return gain > 0 and round(gain - 2 * lead.value, 9) >= 0 and not clearly_ahead
 
 
-def _arms(scores: Scores, records: Sequence[Record]) -> list[Arm]:
+def _arms(scores: Scores, records: Sequence[Record], with_bias: bool = True) -> list[Arm]:
     arms = []
     for peers in grouped(records, lambda record: (record.model, record.search)).values():
         methods = list(grouped(peers, lambda record: record.method).values())
         methods.sort(key=lambda method: (method[0].family != "plain", by_value(method[0].method)))
         control = methods[0] if methods[0][0].family == "plain" else []
-        arms += [_arm(scores, each, [] if each is control else control) for each in methods]
+        for each in methods:
+            comparison = None if each is control else _comparison(scores, each, control, with_bias)
+            arms.append(_arm(scores, each, comparison))
     return arms
 
 
-def _arm(scores: Scores, records: list[Record], control: list[Record]) -> Arm:
+def _arm(scores: Scores, records: list[Record], comparison: Comparison | None) -> Arm:
     counts = {}
     estimates: dict[str, Estimate] = {}
     for section in SECTIONS:
         counts[section] = scores.counts(within(records, section), section)
         estimates |= scores.estimates(within(records, section), section)
     marks = scores.marked(within(records, "closed"))
-    return Arm(records, marks, counts, estimates, _comparison(scores, records, control))
+    return Arm(records, marks, counts, estimates, comparison)
 
 
-def _comparison(scores: Scores, records: list[Record], control: list[Record]) -> Comparison | None:
+def _comparison(
+    scores: Scores, records: list[Record], control: list[Record], with_bias: bool
+) -> Comparison | None:
     ours, plain = _paired(records, control)
     if not ours:
         return None
@@ -211,9 +215,7 @@ def _comparison(scores: Scores, records: list[Record], control: list[Record]) ->
     return Comparison(
         paired=len(ours),
         differences=differences,
-        yes_bias=_against_yes_bias(
-            scores, within(ours, "closed"), within(plain, "closed"), differences
-        ),
+        yes_bias=_against_yes_bias(scores, ours, plain, differences) if with_bias else {},
         changes=[change for change in changes if change],
         time_ratio=seconds / plain_seconds if seconds and plain_seconds else None,
     )
@@ -237,6 +239,7 @@ def _against_yes_bias(
 ) -> dict[str, YesBias]:
     if "yes_rate" not in gains:
         return {}
+    ours, plain = within(ours, "closed"), within(plain, "closed")
     statistics, biased = scores.statistics(ours, "closed"), {}
     for name in dict.fromkeys(["accuracy", "f1", scores.headline(ours) or ""]):
         if name in gains and name in statistics:

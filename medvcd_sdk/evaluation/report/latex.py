@@ -119,7 +119,7 @@ def _float(study: Study, part: Table, label: str) -> Iterator[str]:
     scope = " for each model" * (len(study.contests) > 1)
     caption += f" The best value{scope} is in bold." * any(cell.is_best for cell in cells)
     yield from ("", r"\begin{table}[!htbp]", r"\centering")
-    yield from (rf"\caption{{{_escape(caption)}}}", rf"\label{{{label}}}")
+    yield from (rf"\caption{{{_escape(caption)}}}", rf"\label{{{label}}}", r"\smallskip")
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{{'l' * part.names}{'r' * (len(part.header) - part.names)}}}"
     yield from (r"\toprule", " & ".join(map(_escape, part.header)) + r" \\")
@@ -150,7 +150,7 @@ def _escape(text: str) -> str:
 def _character(mark: str) -> str:
     if mark.isascii() or mark in _SIGNS:
         return _SIGNS.get(mark, mark)
-    base, *accents = unicodedata.normalize("NFD", mark)
+    base, *accents = list(unicodedata.normalize("NFD", mark))
     if base.isascii() and base.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
         return f"\\{_ACCENTS[accents[0]]}{{{base}}}"
     return rf"\medvcdchar{{{mark}}}{{{ord(mark):04X}}}"

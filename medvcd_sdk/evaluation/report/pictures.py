@@ -59,7 +59,7 @@ def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
     views: _Views = _named(scores.records, images) if images else _of_items(scores.items)
     for folder in (path for path in scores.paths if path.is_dir()):
         manifest = read_manifest(folder)
-        for name in manifest.get("sources", {}).get("datasets", {}).keys() & datasets.keys():
+        for name in sorted(datasets.keys() & manifest.get("settings", {}).get("datasets", {})):
             found, note = _of_run(folder, manifest, name, datasets[name], images)
             views |= found
             pictures.notes += [f"{name}: {note}"] if note else []
@@ -95,17 +95,19 @@ def _of_run(
     records: Sequence[Record],
     images: Path | None,
 ) -> tuple[_Views, str]:
-    settings = manifest["settings"]["datasets"][name]
-    candidates = list(
-        _candidates(folder, name, manifest["sources"]["datasets"][name], settings, images)
-    )
+    try:
+        settings, places = (manifest[table]["datasets"][name] for table in ("settings", "sources"))
+        digest, size = settings["images_sha256"], settings["items"]
+        candidates = list(_candidates(folder, name, places, settings, images))
+    except (KeyError, TypeError, ValueError):  # The scores need none of this, so they go ahead.
+        return {}, "" if images else "the manifest does not say where the images are."
     has_changed = False
     for dataset in candidates:
         with suppress(MedVCDError):
             selection = select(dataset)
-            if selection.images_digest() == settings["images_sha256"]:
+            if selection.images_digest() == digest:
                 return _of_items(selection.items, dataset.window, dataset.frame), ""
-            has_changed |= len(selection.items) == settings["items"]
+            has_changed |= len(selection.items) == size
     if has_changed:
         note = "the images are not those that the run was shown, so they are left out."
         return {_key(record): [] for record in records}, note
@@ -145,7 +147,7 @@ def _candidates(
     if moved:
         tried = [*product([data, moved / data.name, moved.parent / data.name], [moved]), *tried]
     for data, images in dict.fromkeys(tried):
-        yield Dataset(**options | {"name": name, "data": data, "images": images})
+        yield Dataset.model_validate(options | {"name": name, "data": data, "images": images})
 
 
 def _of_items(items: Iterable[Item], window: str | None = None, frame: int | None = None) -> _Views:

@@ -39,7 +39,7 @@ def breakdowns(studies: Sequence[Study]) -> str:
         for arm in arms
         for row in _figures(arm)
     )
-    return EXCEL_MARK + _sheet((*_ARM, "by", "group", *_FIGURES, *_BIAS), rows)
+    return EXCEL_MARK + _sheet((*_ARM, "by", "group", *_FIGURES), rows)
 
 
 def items(answers: Sequence[Marked]) -> str:

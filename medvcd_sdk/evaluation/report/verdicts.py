@@ -130,6 +130,8 @@ class _Contest:
             return _Outcome(study, "", sentence, is_contest=False)
         gap = f"differs from {study.name(rest[0])} in {about.label} by {_points(about, lead)}"
         is_clear = _p(lead) * self.tests < _LEVEL
+        if best.first.family in CONTROLS:
+            return _Outcome(study, "", f"Nothing won: the best, {name}, is a control.")
         if is_clear and study.sign * lead.value > 0:
             sentence = f"{name} won: it {gap}, which is beyond noise{self._allowing()}"
             return _Outcome(study, "", f"{sentence}{self._reservations(best, [])}.", name)
@@ -157,11 +159,11 @@ class _Contest:
                 share = number(self.study.about, majority)
                 found.append(f"always giving the commonest answer does as well ({share}%)")
         elif self.study.sign < 0 and best.comparison:  # Saying less lowers any count of errors.
-            found += [
-                f"{self.study.abouts[name].label} fell"
-                for name, change in best.comparison.differences.items()
-                if name.endswith("recall") and change.value < 0 and _p(change) < _LEVEL
-            ][:1]
+            for name, change in best.comparison.differences.items():
+                if name.endswith("recall") and change.value < 0 and _p(change) < _LEVEL:
+                    about = self.study.abouts[name]
+                    found.append(f"{about.label} fell by {number(about, -change.value)} points")
+                    break
         return f", though {' and '.join(found)}" if found else ""
 
     def _matching_control(self, arm: Arm) -> Arm | None:
