@@ -217,7 +217,7 @@ def test_several_datasets_share_one_sentence_and_one_allowance():
     for dataset, right in {"x": 90, "y": 66, "z": 60}.items():
         records += right_on("plain", range(60), dataset=dataset)
         records += right_on("a", range(right), dataset=dataset)
-    assert "a won 1 and 2 had no winner" in headline(records)
+    assert headline(records).startswith("a won in 1 of 3 settings")
 
 
 def test_the_controls_are_the_methods_that_never_look():

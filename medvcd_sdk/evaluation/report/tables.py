@@ -11,12 +11,12 @@ from medvcd_sdk.evaluation.report.labels import NO_VALUE, interval, number, with
 from medvcd_sdk.evaluation.scoring import Section, cost
 
 LEGEND = (
-    "↓ marks a score where lower is better. "
-    "Bold is the best value in its column, however small its lead. Brackets are 95% "
-    "intervals in which each image counts once, paired for differences. Verdicts also allow for "
-    "the number of comparisons, by Holm's rule; the intervals do not. Seeds are pooled. Each "
-    "method is compared with plain decoding under the same model and search. The best yes-bias is "
-    "the constant that, added to plain decoding's yes scores, does best on these very items."
+    "↓ marks a score where lower is better. Bold is the best value in its column, or among a "
+    "model's rows, however small its lead. Brackets are 95% intervals in which each image counts "
+    "once, paired for differences. Verdicts also allow for the number of comparisons, by Holm's "
+    "rule; the intervals do not. Seeds are pooled. Each method is compared with plain decoding "
+    "under the same model and search. The best yes-bias is the constant that, added to plain "
+    "decoding's yes scores, does best on these very items."
 )
 DIFFERENCE = "vs plain"
 _MOST_COLUMNS = 6  # Of scores: as many as fit across A4 beside the names.

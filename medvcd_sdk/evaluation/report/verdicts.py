@@ -187,17 +187,15 @@ def _overall(outcomes: Sequence[_Outcome], tests: int) -> str:
     contests = sum(outcome.is_contest for outcome in outcomes)
     if not contests:
         return "Nothing is compared: no two methods answered the same items."
-    settings = f"{contests} comparable setting{'s' * (contests > 1)} of model and dataset"
-    allowing = f"noise, the controls and {tests} comparison{'s' * (tests > 1)}"
+    settings = f"{contests} setting{'s' * (contests > 1)} of model and dataset"
+    allowing = f"after allowing for noise and {tests} comparison{'s' * (tests > 1)}"
     wins = Counter(outcome.winner for outcome in outcomes if outcome.winner)
     if not wins:
-        return f"Nothing won in {settings}, after allowing for {allowing}."
-    tally = [f"{name} won {count}" for name, count in wins.most_common(3)]
-    others = wins.total() - sum(count for _, count in wins.most_common(3))
-    tally += [f"others won {others}"] * bool(others)
-    tally += [f"{contests - wins.total()} had no winner"] * (contests > wins.total())
-    listed = " and ".join(filter(None, [", ".join(tally[:-1]), tally[-1]]))
-    return f"Of {settings}, {listed}, after allowing for {allowing}."
+        return f"Nothing won in {settings}, {allowing}."
+    (leader, most), *rest = wins.most_common(3)
+    others = wins.total() - most - sum(count for _, count in rest)
+    tally = [f"{name} in {count}" for name, count in rest] + [f"others in {others}"] * bool(others)
+    return ", ".join([f"{leader} won in {most} of {settings}", *tally, allowing]) + "."
 
 
 def _points(about: Figure, change: Estimate) -> str:
