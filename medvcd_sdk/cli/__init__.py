@@ -30,6 +30,7 @@ app.command("list")(ask.list_plugins)
 
 
 def main() -> None:
+    """Run the command line. One of our errors ends it in one line, with status 1."""
     try:
         app()
     except MedVCDError as error:

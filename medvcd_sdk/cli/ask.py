@@ -1,22 +1,22 @@
 """`medvcd ask`, `medvcd demo` and `medvcd list`."""
 
 import json
-import sys
 from dataclasses import MISSING, asdict, fields
 from typing import Annotated, Any
 
 import typer
 
 from medvcd_sdk.cli import options
+from medvcd_sdk.cli.asked import read_asked, say_if_cut
 from medvcd_sdk.samples import DEMO_MODEL, demo_image
 
 _DEMO_QUESTION = "What kind of medical scan is this, and what part of the body does it show?"
+_WORTH_SHOWING = 0.99
 
 
 def ask(
     context: typer.Context,
-    image: options.Image,
-    question: options.Words,
+    asked: options.Asked,
     model: options.Model,
     method: options.MethodName = "medvcd",
     as_json: options.AsJson = False,
@@ -26,36 +26,52 @@ def ask(
     threshold: Annotated[
         float | None, options.option("Decoding", "Abstain below this confidence.")
     ] = None,
+    template: Annotated[
+        str | None, options.option("Decoding", "The prompt, with {question} and any {options}.")
+    ] = None,
     max_new_tokens: options.MaxNewTokens = None,
     generate: options.Generate = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    overlays: options.Overlays = None,
+    allow_blank: options.AllowBlank = False,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    lora: options.Lora = None,
     device_map: options.DeviceMap = None,
     compile: options.Compile = None,
     processor: options.Processor = None,
     model_part: options.Parts = None,
 ) -> None:
-    """Answer a question about an image."""
-    picture = options.read_picture(image, context.params)
+    """Answer a question about one or more images."""
+    images, question = read_asked(context.params)
     search: dict[str, Any] = {
         "choices": choice or None,
         "threshold": threshold,
+        "template": template,
     } | options.generation(context.params)
     with options.status("Loading the model") as stage:
         vlm = options.load_model(context.params, options.one_method(method))
         stage("Answering")
-        answer = vlm.ask(picture, " ".join(question), **search)
+        answer = vlm.ask(images, question, allow_blank=allow_blank, **search)
+    say_if_cut(answer)
     if as_json:
-        asked = {"model": model, "settings": repr(vlm.wrapped.method), "image": picture.info}
-        print(json.dumps(asdict(answer) | asked, indent=2))
+        shown = [image.info for image in images]
+        record = {
+            "model": model,
+            "settings": repr(vlm.wrapped.method),
+            "image": shown[0],
+            "images": shown,
+        }
+        print(json.dumps(asdict(answer) | record, indent=2))
         return
     print(answer.text)
-    for text, probability in (answer.choices or {}).items():
-        print(f"  {probability:6.1%}  {text}")
-    if answer.stop_reason == "length":
-        print("The answer was cut short. Raise --max-new-tokens for the rest.", file=sys.stderr)
+    if answer.choices and answer.fit is not None:
+        for text, share in answer.choices.items():
+            print(f"  {share * answer.fit:6.1%}  {text}")
+        if answer.fit < _WORTH_SHOWING:
+            print(f"  The rest, {1 - answer.fit:.2f} of the probability, is on none of these.")
 
 
 def demo() -> None:
@@ -72,7 +88,7 @@ def demo() -> None:
             stage(f"Answering: {title}")
             answers[title] = vlm.ask(demo_image(), _DEMO_QUESTION, method=method, max_new_tokens=96)
     for title, answer in answers.items():
-        print(f"\n{title}: {answer.text}")
+        print(f"\n{title}: {answer.text}{' [cut short]' * (answer.stop_reason == 'length')}")
 
 
 def _about(cls: type) -> str:
@@ -81,24 +97,31 @@ def _about(cls: type) -> str:
 
 
 def list_plugins(as_json: options.AsJson = False) -> None:
-    """List the installed methods, adapters and checkpoint loaders."""
+    """List the installed methods, adapters, checkpoint loaders, dataset formats and metrics."""
     options.import_library()
+    from medvcd_sdk.evaluation.plugins import plugins
     from medvcd_sdk.plugin.registry import registry
 
-    found = registry()
+    found, evaluation = registry(), plugins()
     listing = {
         kind: {
-            name: {"about": _about(cls), "from": found.owners[cls]}
-            for name, cls in getattr(found, kind).items()
+            name: {"about": _about(cls), "from": table.owners[cls]}
+            for name, cls in getattr(table, kind).items()
         }
-        for kind in ("methods", "adapters", "loaders")
+        for table, kinds in (
+            (found, ("methods", "adapters", "loaders")),
+            (evaluation, ("datasets", "metrics")),
+        )
+        for kind in kinds
     }
     for name, cls in found.methods.items():
         listing["methods"][name]["options"] = " ".join(
             f.name if f.default is MISSING else f"{f.name}={f.default}" for f in fields(cls)
         )
     if as_json:
-        print(json.dumps({**listing, "problems": found.problems}, indent=2))
+        print(
+            json.dumps({**listing, "problems": [*found.problems, *evaluation.problems]}, indent=2)
+        )
         return
     for kind, entries in listing.items():
         print(f"{kind.capitalize()}:")

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from medvcd_sdk.cli import options
+from medvcd_sdk.cli.asked import read_asked, say_if_cut
 
 
 def explain(
     context: typer.Context,
-    image: options.Image,
-    question: options.Words,
+    asked: options.Asked,
     model: options.Model,
     out: Annotated[Path, typer.Option(help="The page to write.", readable=False)] = Path(
         "explanation.html"
@@ -21,14 +21,18 @@ def explain(
     generate: options.Generate = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    overlays: options.Overlays = None,
+    allow_blank: options.AllowBlank = False,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    lora: options.Lora = None,
     device_map: options.DeviceMap = None,
     processor: options.Processor = None,
     model_part: options.Parts = None,
 ) -> None:
     """Write a page that shows the evidence for each token, plainly and with a method."""
-    picture = options.read_picture(image, context.params)
+    images, question = read_asked(context.params)
     search = options.generation(context.params)
     with options.status("Loading the model") as stage:
         options.import_library()
@@ -37,5 +41,8 @@ def explain(
 
         check_destination(out)
         vlm = options.load_model(context.params, options.one_method(method))
-        explanation = explain(vlm, picture, " ".join(question), on_stage=stage, **search)
+        explanation = explain(
+            vlm, images, question, allow_blank=allow_blank, on_stage=stage, **search
+        )
     print(explanation.save(out))
+    say_if_cut(explanation.plain.answer, explanation.steered.answer)

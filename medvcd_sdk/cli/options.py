@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,6 +19,7 @@ Pairs = list[str] | None
 
 
 def option(panel: str, help: str, *names: str) -> Any:
+    """An option that `--help` shows under the heading `panel`."""
     return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
 
 
@@ -33,9 +33,18 @@ Compile = Annotated[bool | None, option("Model", "Compile the decoding step.")]
 Processor = Annotated[Pairs, option("Model", "NAME=VALUE for the processor. Repeatable.")]
 Parts = Annotated[Pairs, option("Model", "NAME=FOLDER of weights it lacks, such as its base.")]
 
-Image = Annotated[Path, typer.Argument(help="A DICOM, PNG, JPEG or TIFF file.", readable=False)]
-# A list, so that forgotten quotes do not put a question's words into a usage error.
-Words = Annotated[list[str], typer.Argument(help="The question.", metavar="QUESTION")]
+# One list, so that forgotten quotes do not put a question's words into a usage error.
+Asked = Annotated[
+    list[str],
+    typer.Argument(
+        help="One or more DICOM, PNG, JPEG or TIFF files, then the question.",
+        metavar="IMAGE... QUESTION",
+    ),
+]
+AllowBlank = Annotated[bool, option("Data", "Answer about a blank image.", "--allow-blank")]
+Overlays = Annotated[
+    bool | None, option("Data", "Draw DICOM overlays. By default, unless de-identified.")
+]
 Window = Annotated[str | None, option("Data", "A CT window, such as lung or 40,400.")]
 Frame = Annotated[int | None, option("Data", "The frame of multi-frame files, from 0.")]
 
@@ -61,6 +70,7 @@ def import_library() -> None:
 
 
 def pairs(texts: Pairs) -> dict[str, str]:
+    """NAME=VALUE options, with each value as text."""
     found = [text.partition("=") for text in texts or ()]
     for name, equals, _ in found:
         if not equals:
@@ -69,17 +79,20 @@ def pairs(texts: Pairs) -> dict[str, str]:
 
 
 def literals(texts: Pairs) -> dict[str, Any]:
+    """NAME=VALUE options, with each value read as a number, word, list or the like."""
     from medvcd_sdk.evaluation.runs.calls import parse_options
 
     return parse_options(", ".join(texts or ()))
 
 
 def generation(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings for `generate` among a command's parameters."""
     most = given["max_new_tokens"]
     return literals(given["generate"]) | ({} if most is None else {"max_new_tokens": most})
 
 
 def one_method(text: str) -> "MethodSpec":
+    """The method that `--method` names, or the path of a tuned file."""
     import_library()
     from medvcd_sdk.evaluation.runs.calls import parse_calls
     from medvcd_sdk.plugin.registry import make_method
@@ -89,12 +102,6 @@ def one_method(text: str) -> "MethodSpec":
     if len(calls := parse_calls(text)) > 1:
         raise OptionError(f"--method takes one method, and {text!r} gives {len(calls)}.")
     return make_method(calls[0][0], **calls[0][1])
-
-
-def read_picture(path: Path, given: dict[str, Any]) -> Any:
-    from medvcd_sdk.images import read_image
-
-    return read_image(path, frame=given["frame"], window=given["window"])
 
 
 def load_model(given: dict[str, Any], method: "MethodSpec") -> "VLM":
@@ -111,6 +118,8 @@ def load_model(given: dict[str, Any], method: "MethodSpec") -> "VLM":
         method,
         compile=bool(given.get("compile")),
         dtype=given.get("dtype"),
+        bits=given.get("bits"),
+        lora=given.get("lora"),
         device_map=given.get("device_map"),
         revision=given.get("revision"),
         processor_kwargs=literals(given.get("processor")),

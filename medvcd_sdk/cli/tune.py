@@ -15,7 +15,9 @@ def tune(
     config: shared.Config = None,
     metric: Annotated[
         str | None,
-        typer.Option(help="accuracy, f1, auroc, auroc_hard, rouge_l, bleu or token_f1."),
+        typer.Option(
+            help="A figure that `medvcd score` gives, such as accuracy, auroc or rouge_l."
+        ),
     ] = None,
     max_risk: Annotated[
         float, typer.Option(help="The error rate to stay under by abstaining.")
@@ -23,6 +25,8 @@ def tune(
     model: shared.Models = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    lora: options.Lora = None,
     device_map: options.DeviceMap = None,
     compile: options.Compile = None,
     processor: options.Processor = None,

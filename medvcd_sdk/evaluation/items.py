@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, fields
 from hashlib import sha256
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.prompts import Kind as Kind
 
 # Adding an optional field keeps the number. Changing what a field means raises it, and the
 # readers then go on reading every earlier number.
 FORMAT = 1
 
-Kind = Literal["yes_no", "choice", "open", "report"]
 Key = TypeVar("Key", bound=Hashable)
 # The fields of an item that its records repeat.
 _ITEM_FIELDS = ("id", "dataset", "image", "kind", "question", "gold", "options", "category")
@@ -83,6 +83,7 @@ class Record:
     new_tokens: int | None = None
     seconds: float | None = None  # An equal share of its batch's time.
     error: str | None = None  # Why there is no reply. The item still counts, as wrong.
+    fit: float | None = None  # The probability that the answer is any of the choices.
 
     @property
     def key(self) -> tuple[str, str, str, int, str, str]:

@@ -8,24 +8,15 @@ from typing import Any
 import numpy as np
 
 from medvcd_sdk.errors import OptionError
-from medvcd_sdk.evaluation.items import FORMAT, grouped
+from medvcd_sdk.evaluation.items import FORMAT, Item, grouped
 from medvcd_sdk.evaluation.metrics.closed import Mark
 from medvcd_sdk.evaluation.metrics.statistics import evaluate, risk_coverage
+from medvcd_sdk.evaluation.plugins import figures
 from medvcd_sdk.evaluation.runs.config import Experiment
 from medvcd_sdk.evaluation.runs.starting import plan_run
 from medvcd_sdk.evaluation.runs.writing import write_json, writing_to
-from medvcd_sdk.evaluation.scoring import Scores, Section, score_records, within
+from medvcd_sdk.evaluation.scoring import Scores, score_records, within
 
-# The metric, and the kind of question that it scores.
-METRICS: dict[str, Section] = {
-    "accuracy": "closed",
-    "f1": "closed",
-    "auroc": "closed",
-    "auroc_hard": "closed",
-    "rouge_l": "open",
-    "bleu": "open",
-    "token_f1": "open",
-}
 # What a bare name stands for. The defaults come first, and so win a tie.
 _SWEEP = "alpha=[0.3, 0.1, 0.5, 1.0], beta=[0.1, 0], keep_ratio=[0.8, 1]"
 SWEEPS = {name: f"{name}({_SWEEP})" for name in ("medvcd", "medvcd-paper")}
@@ -54,17 +45,26 @@ def tune(
     plan = plan_run(experiment, folder)
     if len(experiment.models) * len(experiment.seeds) * len(plan.conditions) > 1:
         raise OptionError("Tune one model at a time, under one seed and one condition.")
-    metric = _checked(metric, {item.kind for each in plan.selections for item in each.items})
+    metric = _checked(metric, [item for each in plan.selections for item in each.items])
+    figure = figures()[metric]
     from medvcd_sdk.evaluation.runs.runner import run_plan
 
     run = run_plan(plan, folder, on_progress)
     if run.missing:
         return None
+    labels = {arm.label for arm in plan.arms}  # The folder may hold earlier candidates too.
+    own = [record for record in run.records if record.method in labels]
+    if any(record.choices and record.fit is None for record in own):
+        raise OptionError(
+            f"An earlier release wrote answers in {folder}, and their confidence is not the one "
+            "that `ask` gives now. Choose another --out."
+        )
     # The threshold needs the closed answers. The open ones are slow to score.
-    needed = run.records if METRICS[metric] == "open" else within(run.records, "closed")
+    needed = own if figure.section == "open" else within(own, "closed")
     scores = score_records(needed)
     values = _values(scores, metric)
-    best = max((arm for arm in plan.arms if arm.listed), key=lambda arm: values[arm.label])
+    pick = max if figure.better == "higher" else min
+    best = pick((arm for arm in plan.arms if arm.listed), key=lambda arm: values[arm.label])
     control = next((arm.label for arm in plan.arms if arm.is_control_of(best)), "")
     records = within((each for each in scores.records if each.method == best.label), "closed")
     settings = {
@@ -128,18 +128,19 @@ def _for_tuning(experiment: Experiment) -> Experiment:
     return tuning
 
 
-def _checked(metric: str | None, kinds: set[str]) -> str:
-    sections = {"closed" if kind in ("yes_no", "choice") else "open" for kind in kinds}
+def _checked(metric: str | None, items: Sequence[Item]) -> str:
+    sections = {"closed" if item.choices or item.closed else "open" for item in items}
     metric = metric or ("accuracy" if "closed" in sections else "rouge_l")
-    if metric not in METRICS:
-        raise OptionError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
-    if METRICS[metric] not in sections:
-        raise OptionError(f"{metric} scores {METRICS[metric]} questions, and there are none.")
+    ranked = {name: figure.section for name, figure in figures().items() if figure.better}
+    if metric not in ranked:
+        raise OptionError(f"Unknown metric {metric!r}. Choose from {', '.join(ranked)}.")
+    if ranked[metric] not in sections:
+        raise OptionError(f"{metric} scores {ranked[metric]} questions, and there are none.")
     return metric
 
 
 def _values(scores: Scores, metric: str) -> dict[str, float]:
-    section = METRICS[metric]
+    section = figures()[metric].section
     values = {}
     for label, records in grouped(within(scores.records, section), lambda r: r.method).items():
         statistic = scores.statistics(records, section).get(metric)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.files import private_opener, replace_file
 
 OPENING = "<!doctype html>\n<!-- medvcd explain -->\n"
 
@@ -28,7 +29,7 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
         existed = place.exists()
         if existed and not place.is_file():
             raise InputError("The page's path is not a file. Name one, such as page.html.")
-        with place.open("a+b") as file:
+        with open(place, "a+b", opener=private_opener) as file:
             file.seek(0)
             opening = file.read(len(OPENING))
         if not existed:
@@ -42,7 +43,8 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 
 def write_page(path: str | os.PathLike[str], html: str) -> Path:
+    """Write the page whole or not at all, closed to other users, and return where it is."""
     place = check_destination(path)
     with _writing():
-        place.write_bytes(html.encode())
+        replace_file(place, html.encode())
     return place

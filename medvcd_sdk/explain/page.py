@@ -21,6 +21,7 @@ _TITLES = {"plain": "Plain", "medvcd": "Med-VCD", "medvcd-paper": "Med-VCD, as i
 
 
 def render(explanation: "Explanation") -> str:
+    """The page's HTML, with its style, script and pictures inside it."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters |= {"base64": _base64, "png": _png}
     script, columns = _asset("page.js"), (explanation.plain, explanation.steered)

@@ -15,7 +15,9 @@ from torch.nn.functional import pad
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need
 from medvcd_sdk.vlm.answer import Answer
-from medvcd_sdk.vlm.replies import Conversation, Force, Replier
+from medvcd_sdk.vlm.generating import forced
+from medvcd_sdk.vlm.replies import Replier
+from medvcd_sdk.vlm.text import Conversation
 
 Floats = NDArray[np.float32]
 
@@ -107,11 +109,11 @@ def record(
     settings = {
         "max_new_tokens": len(ids),
         "num_beams": 1,
-        "logits_processor": [log, Force([tuple(ids)])],
+        "logits_processor": [lambda _, scores: forced(scores, [ids[log.step]]), log],
         "eos_token_id": None,
         "stop_strings": None,
     }
-    (replayed,) = replace(replier, wrapped=uncompiled).reply([turns], [None], settings, False)
+    (replayed,), _ = replace(replier, wrapped=uncompiled).write([turns], settings)
     if row:
         answer = replace(answer, image_dependence=replayed.image_dependence)
     kept = log.kept.numpy() if "VATS" in wrapped.method.parts() else None

@@ -6,7 +6,7 @@ go through the same prompter.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,6 +34,30 @@ class View:
     """Rows and columns."""
     tokens: NDArray[np.int64] | None = None
     """An even grid over `image`: each cell's index among the visual tokens, or -1 for none."""
+    source: int = 0
+    """Which of the question's images it shows."""
+
+
+def views_of_all(
+    adapter: Adapter,
+    images: Sequence[Image.Image],
+    encode: Callable[..., Inputs],
+) -> tuple[list[View], str | None]:
+    """The views of each image in turn, with the tokens numbered as in `encode(*images)`."""
+    counts = [int(adapter.visual_tokens(encode(image)).sum()) for image in images]
+    if sum(counts) != adapter.visual_tokens(encode(*images)).sum():
+        return [], "Its processor cuts several images up in another way than one."
+    views, no_map = [], None
+    for source, image in enumerate(images):
+        own, no_map = views_of(adapter, image, encode)
+        if not own:
+            return [], no_map
+        before = sum(counts[:source])
+        for view in own:
+            grid = view.tokens
+            tokens = None if grid is None else np.where(grid < 0, grid, grid + before)
+            views.append(replace(view, tokens=tokens, source=source))
+    return views, no_map
 
 
 def views_of(

@@ -1,15 +1,21 @@
-"""Which questions to answer together."""
+"""Which questions to answer together, and how one that fails is kept from the rest."""
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
 from PIL.Image import Image
 
 from medvcd_sdk.engine.encodings import content_key
-from medvcd_sdk.vlm.answer import Question
-from medvcd_sdk.vlm.text import images_in
+from medvcd_sdk.errors import InputError, NumericalError
+from medvcd_sdk.vlm.answer import Answer, Question
+from medvcd_sdk.vlm.pictures import images_in
+
+FAILURE = "This question could not be answered."
+# What one question can cause. Any other error would hit them all.
+_FAULTS = (InputError, NumericalError, MemoryError, torch.OutOfMemoryError)
 
 
 def batches(questions: Sequence[Question], size: int) -> Iterator[list[int]]:
@@ -23,15 +29,38 @@ def batches(questions: Sequence[Question], size: int) -> Iterator[list[int]]:
             known[id(source)] = content_key(source.mode, source.size, hash(source.tobytes()))
         return source if isinstance(source, bytes) else known.get(id(source), id(source))
 
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for index, question in enumerate(questions):
+    def shown(question: Question) -> Hashable:
         sources = [*(shot[0] for shot in question.examples), question.image]
-        groups[tuple(identity(one) for source in sources for one in images_in(source))].append(
-            index
-        )
+        return tuple(identity(one) for source in sources for one in images_in(source))
+
+    lengths = [len(str(question.text)) for question in questions]
+    return grouped_batches(list(map(shown, questions)), lengths, size)
+
+
+def grouped_batches(
+    keys: Sequence[Hashable], lengths: Sequence[int], size: int
+) -> Iterator[list[int]]:
+    """Indices that share a key, then those that share none, `size` at a time and by length."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, key in enumerate(keys):
+        groups[key].append(index)
     shared = [group for group in groups.values() if len(group) > 1]
     alone = [group[0] for group in groups.values() if len(group) == 1]
     for group in (*shared, alone):
-        group.sort(key=lambda index: len(str(questions[index].text)))
+        group.sort(key=lengths.__getitem__)
         for start in range(0, len(group), size):
             yield group[start : start + size]
+
+
+def failing_alone(
+    answer: Callable[[list[int]], list[Answer]], batch: list[int], method: str
+) -> list[Answer]:
+    """`answer(batch)` or, if a question spoils that, each one's own answer or error."""
+    try:
+        return answer(batch)
+    except _FAULTS as error:
+        cause = f"questions[{batch[0]}]: {type(error).__name__}: {error}"
+    if len(batch) == 1:
+        return [Answer(FAILURE, method, "error", abstained=True, error=cause)]
+    # Outside the handler, whose traceback would hold on to the batch's memory.
+    return [each for index in batch for each in failing_alone(answer, [index], method)]

@@ -11,11 +11,13 @@ from medvcd_sdk.engine.wrapped import AdapterSpec, wrap
 from medvcd_sdk.errors import MedVCDError, OptionError, UnsupportedError
 from medvcd_sdk.plugin.dual import DualPrompter
 from medvcd_sdk.plugin.loader import Checkpoint, LoadOptions
-from medvcd_sdk.plugin.registry import MethodSpec, find_loader, make_method, read_settings, unknown
+from medvcd_sdk.plugin.registry import MethodSpec, find_loader, make_method, unknown
 from medvcd_sdk.vlm.dual import DualVLM
+from medvcd_sdk.vlm.endings import complete_end_tokens
 from medvcd_sdk.vlm.lora import Lora
 from medvcd_sdk.vlm.model import CACHE_BYTES, VLM
 from medvcd_sdk.vlm.placement import each_part, import_bitsandbytes, placement, quantisation
+from medvcd_sdk.vlm.tuned import Tuned
 
 _FLASH_IS_INSTALLED = {
     "flash_attention_2": utils.is_flash_attn_2_available,
@@ -88,10 +90,12 @@ def load(
                 layer.compute_dtype = model.dtype
     if tuned:
         tuned.apply(model, loader.renames)
-    chosen = chosen if dual else chosen.with_tokenizer(prompter.tokenizer)
+    if not dual:
+        chosen = chosen.with_tokenizer(prompter.tokenizer)
+        complete_end_tokens(model.generation_config, prompter)
     wrapped = wrap(model, chosen, adapter=adapter, compile=compile)
     kind = DualVLM if dual else VLM
-    return kind(wrapped, prompter, read_settings(method).get("threshold"), cache_bytes)
+    return kind(wrapped, prompter, Tuned.read(method), cache_bytes)
 
 
 def _refuse_remote_code(model_kwargs: dict[str, Any]) -> None:

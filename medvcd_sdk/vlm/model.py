@@ -1,28 +1,30 @@
 """What `load` returns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from medvcd_sdk.engine.encodings import EncodingCache, model_stamp
 from medvcd_sdk.engine.request import check_count
-from medvcd_sdk.engine.wrapped import Wrapped
-from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.engine.wrapped import Wrapped, wrap
+from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.plugin.loader import Prompter
-from medvcd_sdk.plugin.registry import MethodSpec, make_method, read_settings
-from medvcd_sdk.vlm.answer import Answer, Question, as_question
-from medvcd_sdk.vlm.batching import batches
-from medvcd_sdk.vlm.choices import check_threshold, spellings
+from medvcd_sdk.plugin.registry import MethodSpec, make_method
+from medvcd_sdk.prompts import Choices, kind_of
+from medvcd_sdk.vlm.answer import Answer, Question, as_question, check_choices
+from medvcd_sdk.vlm.batching import batches, failing_alone
+from medvcd_sdk.vlm.generating import check_settings
 from medvcd_sdk.vlm.prefixes import Prefixes
-from medvcd_sdk.vlm.replies import Conversation, Replier
-from medvcd_sdk.vlm.streaming import stream
+from medvcd_sdk.vlm.replies import Replier
+from medvcd_sdk.vlm.streaming import Stream
 from medvcd_sdk.vlm.text import Text
+from medvcd_sdk.vlm.tuned import Tuned, check_threshold
 
 ABSTENTION = "I am not sure enough to answer."
 CACHE_BYTES = 2**30
-Reply = Callable[[Sequence[int], Sequence[Conversation]], list[Answer]]
-"""From some questions' indices and their conversations to their answers."""
+Reply = Callable[[Sequence[Question]], list[Answer]]
+"""From a batch of questions to their answers."""
 
 
 class VLM:
@@ -32,16 +34,30 @@ class VLM:
         self,
         wrapped: Wrapped,
         prompter: Prompter,
-        threshold: float | None = None,
+        tuned: Tuned | None = None,
         cache_bytes: int = CACHE_BYTES,
     ) -> None:
-        check_threshold(threshold)
         check_count("cache_bytes", cache_bytes, least=0)
-        self.wrapped, self.prompter, self.threshold = wrapped, prompter, threshold
+        self.wrapped, self.prompter = wrapped, prompter
+        self._tuned, self._cache_bytes = tuned or Tuned(), cache_bytes
+        self.threshold = self._tuned.threshold
+        """Below this confidence an answer is an abstention, unless a call gives its own."""
         self.text = Text(prompter)
         self._encodings = EncodingCache(cache_bytes // 4)
         self._prefixes = Prefixes(cache_bytes - cache_bytes // 4)
         self._stamp = model_stamp(self.model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has no locks, compiled code or caches, which hold patient data."""
+        wrapped = self.wrapped
+        return {
+            "wrap": (self.model, wrapped.method, wrapped.adapter, bool(wrapped.compiler)),
+            "rest": (self.prompter, self.tuned(), self._cache_bytes),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model, method, adapter, compiled = state["wrap"]
+        VLM.__init__(self, wrap(model, method, adapter=adapter, compile=compiled), *state["rest"])
 
     @property
     def model(self) -> Any:
@@ -67,17 +83,30 @@ class VLM:
         wrapped.encodings = self._encodings
         return Replier(wrapped, self.text, self._prefixes)
 
+    def tuned(self, method: MethodSpec | None = None) -> Tuned:
+        """The threshold, prompts and search that apply to a call that names `method`.
+
+        Those of `method`, if it is a tuned file. Naming any other method keeps `load`'s threshold
+        and the prompts that go with it.
+        """
+        own = replace(self._tuned, threshold=self.threshold)
+        if method is None:
+            return own
+        named = Tuned.read(method) or replace(own, generate={})
+        return replace(named, threshold=own.threshold) if named.threshold is None else named
+
     def ask(
         self,
         image: Any,
         question: str,
         *,
-        choices: Sequence[str] | None = None,
+        choices: Choices | None = None,
         examples: Sequence[tuple[Any, str, str]] = (),
         **settings: Any,
     ) -> Answer:
         """Answer a question about an image, a list of images or None. Settings: `ask_batch`."""
-        return self.ask_batch([Question(image, question, choices, examples)], **settings)[0]
+        asked = Question(image, question, choices, examples)
+        return self.ask_batch([asked], **{"on_error": "raise", **settings})[0]
 
     def ask_batch(
         self,
@@ -86,7 +115,10 @@ class VLM:
         method: MethodSpec | None = None,
         threshold: float | None = None,
         constrain: bool = True,
+        template: str | None = None,
+        allow_blank: bool = False,
         batch_size: int = 8,
+        on_error: Literal["record", "raise"] = "record",
         on_progress: Callable[[int], None] | None = None,
         **settings: Any,
     ) -> list[Answer]:
@@ -95,62 +127,73 @@ class VLM:
 
         A question with choices is answered by the likeliest, or with `constrain=False` by a free
         reply beside their probabilities. An answer whose confidence is below `threshold` becomes
-        an abstention. Other settings go to `generate`, and `seed` fixes its sampling.
+        an abstention. A question that cannot be answered fails alone, and its answer's `error`
+        says why. Other settings go to `generate`, and `seed` fixes its sampling.
         """
+        tuned = self.tuned(method)
+        threshold = tuned.threshold if threshold is None else threshold
+        check_threshold(threshold)
         check_count("batch_size", batch_size)
-        threshold = self._threshold(method, threshold)
+        if on_error not in ("record", "raise"):
+            raise OptionError(f"on_error={on_error!r} is neither 'record' nor 'raise'.")
+        if template is not None and "{question}" not in str(template):
+            raise OptionError("`template` must hold {question}, and may hold {options}.")
         asked = list(map(as_question, questions))
-        reply = self._prepare(asked, method, settings, constrain)
-        answers: dict[int, Answer] = {}
+        chosen = self.wrapped.method if method is None else make_method(method)
         # A search of its own holds many rows for each prompt already.
-        searches = make_method(self.wrapped.method if method is None else method).search()
-        singly = searches or not self.wrapped.adapter.ignores_padding
-        for batch in batches(asked, 1 if singly else batch_size):
-            conversations = self.text.conversations([asked[index] for index in batch])
-            answers.update(zip(batch, reply(batch, conversations), strict=True))
+        rows = 1 if chosen.search() or not self.wrapped.adapter.ignores_padding else batch_size
+        reply = self._prepare(method, {**tuned.generate, **settings}, constrain, rows)
+
+        def completed(question: Question) -> Question:
+            if question.choices is not None:
+                check_choices(question.choices)
+            return replace(
+                question,
+                template=question.template or template or tuned.prompts[kind_of(question.choices)],
+                allow_blank=question.allow_blank or allow_blank,
+            )
+
+        def answer(batch: list[int]) -> list[Answer]:
+            return [
+                replace(each, text=ABSTENTION, abstained=True)
+                if each.confidence < (threshold or 0)
+                else each
+                for each in reply([completed(asked[index]) for index in batch])
+            ]
+
+        answers: dict[int, Answer] = {}
+        for batch in batches(asked, rows):
+            found = (
+                answer(batch) if on_error == "raise" else failing_alone(answer, batch, chosen.name)
+            )
+            answers.update(zip(batch, found, strict=True))
             if on_progress:
                 on_progress(len(batch))
-        return [
-            replace(answer, text=ABSTENTION, abstained=True)
-            if answer.confidence < threshold
-            else answer
-            for _, answer in sorted(answers.items())
-        ]
-
-    def _threshold(self, method: MethodSpec | None, given: float | None) -> float:
-        if given is None:
-            given = self.threshold if method is None else read_settings(method).get("threshold")
-        check_threshold(given)
-        return given or 0
+        return [answers[index] for index in range(len(asked))]
 
     def _prepare(
-        self,
-        asked: Sequence[Question],
-        method: MethodSpec | None,
-        settings: dict[str, Any],
-        constrain: bool,
+        self, method: MethodSpec | None, settings: dict[str, Any], constrain: bool, rows: int
     ) -> Reply:
         """Refuse what can be refused before any work."""
+        check_settings(settings)
         replier = self.replier(method)
-        ways = [None if q.choices is None else spellings(self.text, q.choices) for q in asked]
-        return lambda batch, conversations: replier.reply(
-            conversations, [ways[index] for index in batch], settings, constrain
-        )
+        return partial(replier.answer, settings=settings, constrain=constrain, rows=rows)
 
-    def stream(self, image: Any, question: str, **settings: Any) -> Iterator[str]:
-        """The text of `ask`, as it is written."""
-        replier = self.replier(settings.get("method"))
-        search = {**replier.wrapped.method.generation_defaults, **settings}
+    def stream(self, image: Any, question: str, **settings: Any) -> Stream:
+        """The text of `ask`, as it is written. The stream then holds the whole `answer`."""
+        replier, tuned = self.replier(settings.get("method")), self.tuned(settings.get("method"))
+        search = {**replier.wrapped.method.generation_defaults, **tuned.generate, **settings}
+        threshold = settings.get("threshold")
         refused = {
             "beams; pass num_beams=1": search.setdefault("num_beams", 1) > 1,
             "`choices`": search.get("choices"),
             "`stopping_criteria`": "stopping_criteria" in search,
             "a threshold, as text once shown cannot be withdrawn; pass threshold=0": (
-                self._threshold(settings.get("method"), settings.get("threshold"))
+                tuned.threshold if threshold is None else threshold
             ),
         }
         for what, asked in refused.items():
             if asked:
                 raise UnsupportedError(f"An answer cannot be streamed with {what}.")
         ask = partial(self.ask, image, question, **{**search, "threshold": 0})
-        return stream(ask, self.text, replier.stop_strings(settings))
+        return Stream(ask, self.text, replier.stop_strings(settings))

@@ -1,168 +1,97 @@
 """From conversations to answers, for a model that generates."""
 
 import math
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import StopStringCriteria
 
-from medvcd_sdk.engine.request import check_count
-from medvcd_sdk.engine.tokens import real_tokens
-from medvcd_sdk.engine.wrapped import Wrapped
-from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
-from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.plugin.method import Need
-from medvcd_sdk.vlm.answer import Answer, StopReason
-from medvcd_sdk.vlm.choices import Tokens, choice_probabilities
-from medvcd_sdk.vlm.prefixes import Prefixes
-from medvcd_sdk.vlm.text import Text
+from medvcd_sdk.vlm.answer import Answer, Question, StopReason
+from medvcd_sdk.vlm.choosing import Poll, hold
+from medvcd_sdk.vlm.endings import end_tokens
+from medvcd_sdk.vlm.generating import MAX_NEW_TOKENS, Generator
+from medvcd_sdk.vlm.text import Conversation
 from medvcd_sdk.vlm.trace import Trace
-
-Conversation = Sequence[Turn]
-Spellings = dict[str, set[Tokens]]
-
-MAX_NEW_TOKENS = 256
-_FORCED_ROWS = 16
-_ONE_ANSWER = ("num_return_sequences", 1)
-_ONE_GREEDY_STEP = {"max_new_tokens": 1, "num_beams": 1}
-# transformers samples from torch's global generator, so calls that sample take turns.
-_SAMPLING = threading.Lock()
-
-
-@contextmanager
-def _sampling(seed: int | None) -> Iterator[None]:
-    with _SAMPLING, torch.random.fork_rng(enabled=seed is not None):
-        if seed is not None:
-            torch.manual_seed(seed)
-        yield
 
 
 @dataclass(frozen=True)
-class Replier:
-    wrapped: Wrapped
-    text: Text
-    prefixes: Prefixes
+class Replier(Generator):
+    """Answers a batch of questions under one method, in free text or by choosing."""
 
-    def inputs(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
-        """The arguments of `generate`, on a cached prefix if the prompts share one."""
-        images = [[image for turn in turns for image in turn.images] for turns in conversations]
-        if images[0] and Prefixes.serve(self.wrapped) and all(i == images[0] for i in images):
-            with self.text.lock:
-                rows = list(map(dict, self.text.prompter.encode_each(conversations)))
-            rows = [self._placed(row, conversations[:1], new_tokens) for row in rows]
-            if batch := self.prefixes.batch(self.wrapped, rows):
-                return batch
-            if len(rows) == 1:
-                return rows[0]
-        return self.encode(conversations, new_tokens)
-
-    def encode(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
-        return self._placed(self.text.encode(conversations), conversations, new_tokens)
-
-    def _placed(
-        self, inputs: dict[str, Any], conversations: Sequence[Conversation], new_tokens: int
-    ) -> dict[str, Any]:
-        """On the model's device, once it is known that they fit and hold their images."""
-        model = self.wrapped.adapter.model
-        length = int(real_tokens(inputs).sum(1).max())
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        room = 0 if model.config.is_encoder_decoder else new_tokens
-        if context and length + room > context:
-            raise InputError(
-                f"The prompt's {length:,} tokens and up to {room:,} new ones exceed the model's "
-                f"context of {context:,}. Use fewer images or tiles, less text, or a smaller "
-                "max_new_tokens."
-            )
-        located = self.wrapped.adapter.visual_tokens(inputs).any(1).tolist()
-        for turns, found in zip(conversations, located, strict=True):
-            if turns[-1].images and not found:
-                raise UnsupportedError(
-                    "The prompt template left the image out. Add the checkpoint's chat template."
-                )
-        # accelerate's hooks place the inputs of a model whose first weights are offloaded.
-        device = "cpu" if model.device.type == "meta" else model.device
-        return {
-            name: value.to(device, model.dtype if value.is_floating_point() else None)
-            if isinstance(value, Tensor)
-            else value
-            for name, value in inputs.items()
-        }
-
-    def stop_strings(self, settings: dict[str, Any]) -> list[str]:
-        """The template's and the caller's; `stop_strings=None` turns both off."""
-        if (extra := settings.get("stop_strings", [])) is None:
-            return []
-        return [
-            *self.text.prompter.stop_strings,
-            *(extra if isinstance(extra, list | tuple) else [extra]),
-        ]
-
-    def _generate(
-        self, conversations: Sequence[Conversation], settings: dict[str, Any]
-    ) -> tuple[list[list[int]], Trace]:
-        stops = self.stop_strings(settings)
-        settings = {"do_sample": False, "max_new_tokens": MAX_NEW_TOKENS, **settings}
-        settings.pop("stop_strings", None)
-        seed, most = settings.pop("seed", None), settings["max_new_tokens"]
-        check_count("max_new_tokens", most)
-        check_count("seed", seed or 0, least=0)
-        for name in ("num_return_sequences", "return_dict_in_generate", "generation_config"):
-            if settings.get(name) not in (None, False) and (name, settings[name]) != _ONE_ANSWER:
-                raise OptionError(
-                    f"`ask` takes no `{name}`: it returns one Answer, and takes the search's "
-                    "settings one by one. For more, call `vlm.wrapped.generate`."
-                )
-        if not all(isinstance(stop, str) and stop for stop in stops):
-            raise OptionError("`stop_strings` must be strings that are not empty.")
-        if stops:
-            with self.text.lock:
-                criterion = StopStringCriteria(self.text.prompter.tokenizer, stops)
-            settings["stopping_criteria"] = [*(settings.get("stopping_criteria") or []), criterion]
-        trace = Trace(len(conversations), self.wrapped.method)
-        arguments = self.inputs(conversations, most) | trace.arguments(settings)
-        with _sampling(seed) if settings["do_sample"] else torch.no_grad():
-            output = self.wrapped.generate(**arguments)
-        return getattr(output, "sequences", output)[:, trace.start :].tolist(), trace
-
-    def reply(
-        self,
-        conversations: Sequence[Conversation],
-        choices: Sequence[Spellings | None],
-        settings: dict[str, Any],
-        constrain: bool,
+    def answer(
+        self, questions: Sequence[Question], settings: dict[str, Any], constrain: bool, rows: int
     ) -> list[Answer]:
+        """The answer to each question. No pass has more than `rows` prompts."""
         method = self.wrapped.method
-        picks = constrain and all(choices)
-        if method.search() and any(choices):
+        posed = list(map(self.text.pose, questions))
+        closed = [index for index, each in enumerate(posed) if each.replies]
+        if method.search() and closed:
             if constrain:
                 raise UnsupportedError(
                     f"{method.name} searches for a reply and gives choices no probability. "
                     "Ask without `choices`."
                 )
-            choices = [None] * len(choices)
-        rows, trace = self._generate(conversations, settings | (_ONE_GREEDY_STEP if picks else {}))
-        answers = []
-        for row, (turns, ways) in enumerate(zip(conversations, choices, strict=True)):
-            applied = method.name if any(turn.images for turn in turns) else "plain"
-            answer = self._read(rows[row], trace, row, settings, applied)
-            if ways:
-                scores = choice_probabilities(ways, self._score(turns, ways, trace.first[row]))
-                best = max(scores, key=scores.__getitem__)
-                answer = Answer(best, applied, "choice") if constrain else answer
-                answer = replace(answer, choices=scores, confidence=scores[best])
-            answers.append(answer)
-        return answers
+            closed = []
+        turns = self.text.conversations(questions, self.check_room)
+        answers, first = {}, {}
+        if free := [index for index in range(len(turns)) if not constrain or index not in closed]:
+            replies, trace = self.write([turns[index] for index in free], settings)
+            answers = dict(zip(free, replies, strict=True))
+            first = dict(zip(free, trace.first, strict=True)) if closed else {}
+        polls = [Poll(self, turns[index], posed[index], first.get(index)) for index in closed]
+        # Settings have no say in a choice, but `generate` must see them to refuse a misspelt one.
+        hold(self, polls, {} if free else settings, rows)
+        for index, poll in zip(closed, polls, strict=True):
+            names, (shares, fit) = list(questions[index].choices or ()), poll.result()
+            picked: int | None = shares.index(max(shares))
+            if constrain:
+                answer = Answer(names[picked or 0], self._applied(turns[index]), "choice")
+            else:
+                answer = answers[index]
+                picked = posed[index].picked(answer.text)
+            answers[index] = replace(
+                answer,
+                choices=dict(zip(names, shares, strict=True)),
+                fit=fit,
+                confidence=answer.confidence if picked is None else shares[picked] * fit,
+            )
+        return [answers[index] for index in range(len(turns))]
+
+    def write(
+        self, conversations: Sequence[Conversation], settings: dict[str, Any]
+    ) -> tuple[list[Answer], Trace]:
+        """A free reply to each conversation, and the record of the search that found them."""
+        criteria = list(settings.get("stopping_criteria") or [])
+        if stops := self.stop_strings(settings):
+            with self.text.lock:
+                criteria.append(StopStringCriteria(self.text.prompter.tokenizer, stops))
+        trace = Trace(len(conversations), self.wrapped.method)
+        arguments = trace.arguments(settings | {"stopping_criteria": criteria})
+        rows = self.generate(conversations, arguments)[:, trace.start :].tolist()
+        return [
+            self._read(rows[row], trace, row, settings, self._applied(turns))
+            for row, turns in enumerate(conversations)
+        ], trace
+
+    def stop_strings(self, settings: dict[str, Any]) -> list[str]:
+        """The template's and the caller's; `stop_strings=None` turns both off."""
+        if (extra := settings.get("stop_strings", [])) is None:
+            return []
+        extra = extra if isinstance(extra, list | tuple) else [extra]
+        if not all(isinstance(stop, str) and stop for stop in extra):
+            raise OptionError("`stop_strings` must be strings that are not empty.")
+        return [*self.text.prompter.stop_strings, *extra]
+
+    def _applied(self, turns: Conversation) -> str:
+        return self.wrapped.method.name if any(turn.images for turn in turns) else "plain"
 
     def _read(
         self, ids: list[int], trace: Trace, row: int, settings: dict[str, Any], method: str
     ) -> Answer:
-        ends = settings.get("eos_token_id", self.wrapped.generation_config.eos_token_id)
-        ends = torch.tensor([] if ends is None else ends).flatten().tolist()
+        ends = end_tokens(settings.get("eos_token_id", self.wrapped.generation_config.eos_token_id))
         full = len(ids) == settings.get("max_new_tokens", MAX_NEW_TOKENS)
         reason: StopReason = "length" if full else "stopped"
         if stopped := trace.stop(row, ids):
@@ -194,35 +123,3 @@ class Replier:
             image_dependence=list(dependence) if measured else None,
             confidence=math.exp(sum(logs) / len(logs)) if logs else 0.0,
         )
-
-    def _score(self, turns: Conversation, ways: Spellings, first: Tensor) -> dict[Tokens, float]:
-        """The log-probability of every spelling. Those of several tokens are decoded by force."""
-        paths = sorted(set().union(*ways.values()), key=lambda ids: (len(ids), ids))
-        found: dict[Tokens, float] = {ids: float(first[ids[0]]) for ids in paths if len(ids) == 1}
-        longer = paths[len(found) :]
-        for start in range(0, len(longer), _FORCED_ROWS):
-            batch = longer[start : start + _FORCED_ROWS]
-            force = Force(batch)
-            settings = {
-                "max_new_tokens": len(batch[-1]),
-                "num_beams": 1,
-                "logits_processor": [force],
-            }
-            _, trace = self._generate([turns] * len(batch), settings | {"stop_strings": None})
-            for row, ids in enumerate(batch):
-                found[ids] = sum(step.log_probability for step in trace.evidence(row, list(ids)))
-        return found
-
-
-class Force:
-    """A logits processor that makes each row spell its own tokens."""
-
-    def __init__(self, paths: Sequence[Tokens]) -> None:
-        self.paths, self.step = paths, 0
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        tokens = [ids[min(self.step, len(ids) - 1)] for ids in self.paths]
-        self.step += 1
-        forced = torch.full_like(scores, -torch.inf)
-        forced[range(len(tokens)), tokens] = 0
-        return forced

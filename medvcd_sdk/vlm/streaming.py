@@ -1,7 +1,7 @@
 """An answer's text, piece by piece."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
@@ -13,7 +13,29 @@ from medvcd_sdk.vlm.answer import Answer
 from medvcd_sdk.vlm.text import Text
 
 
-def stream(ask: Callable[..., Answer], text: Text, stops: Sequence[str]) -> Iterator[str]:
+class Stream(Iterator[str]):
+    """The pieces of a reply's text as they are written. It ends with the whole `answer`."""
+
+    def __init__(self, ask: Callable[..., Answer], text: Text, stops: Sequence[str]) -> None:
+        self._pieces = _pieces(ask, text, stops)
+        self.answer: Answer | None = None
+        """What `ask` returns, once the pieces run out. Its `stop_reason` tells a cut reply."""
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.answer = self.answer or end.value
+            raise
+
+    def close(self) -> None:
+        """Stop the model, as dropping the stream does."""
+        self._pieces.close()
+
+
+def _pieces(
+    ask: Callable[..., Answer], text: Text, stops: Sequence[str]
+) -> Generator[str, None, Answer]:
     """Run `ask(stopping_criteria=...)` in a thread, which ends when the iterator is dropped."""
     tokens: SimpleQueue[int | None] = SimpleQueue()
     abandoned = threading.Event()
@@ -40,5 +62,6 @@ def stream(ask: Callable[..., Answer], text: Text, stops: Sequence[str]) -> Iter
                     shown = len(settled)
             if rest := answer.result().text[shown:]:
                 yield rest
+            return answer.result()
         finally:
             abandoned.set()

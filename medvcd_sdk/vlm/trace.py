@@ -11,11 +11,15 @@ from medvcd_sdk.plugin.method import Method, Step
 
 
 class Evidence(NamedTuple):
+    """What the method made of one token."""
+
     log_probability: float
     image_dependence: float | None
 
 
 class Trace:
+    """Watches one call of `generate`, and can then tell of any reply that its search reached."""
+
     def __init__(self, prompts: int, method: Method) -> None:
         self.prompts, self.method = prompts, method
         self.start: int | None = None
@@ -44,6 +48,7 @@ class Trace:
         return None
 
     def evidence(self, prompt: int, tokens: list[int]) -> list[Evidence]:
+        """For each of `tokens`, the start of a reply to the prompt of that index."""
         return [self._seen[prompt, hash(tuple(tokens[: n + 1]))] for n in range(len(tokens))]
 
     def _on_step(self, step: Step, scored: Tensor) -> None:

@@ -31,7 +31,7 @@ def test_the_patches_come_first_among_the_keys(vlm, size, patches):
 
 def test_an_answer_depends_on_the_method_and_the_image(vlm):
     def confidence(image, **settings):
-        return round(vlm.ask(image, "Is it?", choices=["yes", "no"], **settings).confidence, 5)
+        return round(vlm.ask(image, "Is it?", choices=["yes", "no"], **settings).choices["no"], 5)
 
     assert len({confidence(FIRST), confidence(SECOND), confidence(FIRST, method="plain")}) == 3
 

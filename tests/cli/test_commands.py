@@ -7,6 +7,8 @@ import tiny
 
 from medvcd_sdk import load
 from medvcd_sdk.cli import main
+from medvcd_sdk.cli.asked import split_arguments
+from medvcd_sdk.errors import InputError
 
 
 @pytest.fixture
@@ -43,17 +45,42 @@ def test_ask_gives_the_librarys_answer(medvcd, smolvlm_folder, image):
     assert (code, out.count("%"), out.split()[0] in ("yes", "no")) == (0, 2, True)
 
 
+def test_ask_takes_several_images_and_says_when_it_is_cut(medvcd, smolvlm_folder, image):
+    tiny.picture(1).save(lateral := image.with_name("lateral.png"))
+    common = ("--model", smolvlm_folder, "--max-new-tokens", 5, "--json")
+    _, out, error = medvcd("ask", image, lateral, "Is", "it?", *common)
+    expected = load(smolvlm_folder).ask([image, lateral], "Is it?", max_new_tokens=5)
+    assert (json.loads(out)["token_ids"], "cut short" in error) == (expected.token_ids, True)
+    tiny.picture().point(lambda _: 0).save(lateral)
+    assert "Image 2 of 2: The image is blank" in medvcd("ask", image, lateral, "Why?", *common)[2]
+    assert medvcd("ask", image, lateral, "Why?", "--allow-blank", *common)[0] == 0
+
+
+def test_no_path_becomes_a_word_of_the_question(image):
+    assert split_arguments(["a", "IM0002", "Is it?"]) == (["a", "IM0002"], "Is it?")
+    assert split_arguments(["a", "b.JPG", "T1/T2?"]) == (["a", "b.JPG"], "T1/T2?")
+    assert split_arguments(["a", "dir/IM2", "Is", "it", "T1/T2?"]) == (
+        ["a", "dir/IM2"],
+        "Is it T1/T2?",
+    )
+    for arguments in (["a"], ["a", str(image)], ["a", "Is it?", "b.png"]):
+        with pytest.raises(InputError, match="images first"):
+            split_arguments(arguments)
+
+
 def test_ask_has_no_default_model_and_fails_in_one_line(medvcd, smolvlm_folder, image):
     code, _, error = medvcd("ask", image, "Why?")
     assert (code, "model" in error) == (2, True)
     code, out, error = medvcd("ask", image.with_name("Roe.png"), "Why?", "--model", smolvlm_folder)
-    assert (code, out, error) == (1, "", "error: The image file does not exist. Check its path.\n")
+    assert (code, out, error.count("\n"), "Roe" in error) == (1, "", 1, False)
+    assert error.startswith("error: The image file does not exist.")
 
 
 def test_list(medvcd):
     listing = json.loads(medvcd("list", "--json")[1])
     assert {"plain", "medvcd", "medvcd-paper"} <= listing["methods"].keys()
     assert listing["adapters"]["token-id"]["from"] == "medvcd-sdk"
+    assert listing["datasets"] and listing["metrics"]
     assert listing["problems"] == []
     assert "keep_ratio=0.8" in medvcd("list")[1]
 

@@ -128,7 +128,7 @@ def loaded(folder, **processor):
     vlm = load(folder, processor_kwargs=processor)
 
     def encode(image):
-        return vlm.text.encode(vlm.text.conversations([Question(image, "Why?")]))
+        return vlm.text.encode(vlm.text.conversations([Question(image, "Why?", allow_blank=True)]))
 
     return vlm.wrapped.adapter, encode
 

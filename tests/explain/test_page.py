@@ -1,5 +1,6 @@
 import base64
 import io
+import os
 import re
 import shutil
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typer.testing import CliRunner
 
 from medvcd_sdk.cli.explain import explain
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.explain.destination import write_page
+from medvcd_sdk.explain.destination import OPENING, write_page
 from medvcd_sdk.samples import demo_image
 
 MARKUP = '</script><img src=x onerror="document.title=1"> {{ 7 * 7 }} &amp;'
@@ -62,6 +63,15 @@ def test_save_replaces_its_own_page_alone(explanation, tmp_path):
     with pytest.raises(InputError, match="overwrite"):
         explanation.save(path)
     assert "Why?" not in repr(explanation)
+
+
+def test_a_page_is_private_and_survives_a_failed_write(tmp_path, monkeypatch):
+    path = write_page(tmp_path / "page.html", OPENING)
+    assert not path.stat().st_mode & 0o007
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    with pytest.raises(InputError, match="cannot be written"):
+        write_page(path, OPENING + "new")
+    assert (path.read_text(), list(tmp_path.iterdir())) == (OPENING, [path])
 
 
 def test_a_pages_name_may_start_with_a_tilde(tmp_path, monkeypatch):

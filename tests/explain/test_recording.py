@@ -131,7 +131,19 @@ def test_it_takes_no_threshold(vlm):
         explain(vlm, tiny.picture(), "Why?", threshold=0.5)
 
 
-@pytest.mark.parametrize("image", [None, [tiny.picture()] * 2])
-def test_it_takes_one_image(vlm, image):
-    with pytest.raises(InputError, match="exactly one image"):
-        explain(vlm, image, "Why?")
+def test_it_needs_an_image(vlm):
+    with pytest.raises(InputError, match="at least one image"):
+        explain(vlm, None, "Why?")
+
+
+def test_each_of_several_images_gets_its_own_view_and_tokens(vlm):
+    images = [tiny.picture(seed, (32, 32)) for seed in range(2)]
+    found = explain(vlm, images, "Why?", max_new_tokens=2)
+    assert found.steered.answer.token_ids == vlm.ask(images, "Why?", max_new_tokens=2).token_ids
+    assert [view.tokens.flatten().tolist() for view in found.views] == [
+        list(range(16)),
+        list(range(16, 32)),
+    ]
+    for view, image in zip(found.views, images, strict=True):
+        assert np.corrcoef(np.ravel(view.image), np.ravel(image))[0, 1] > 0.9
+    assert "(image 2 of 2)" in found.html()

@@ -5,7 +5,7 @@ from dual.conftest import write_transformers
 from PIL import Image
 
 import medvcd_sdk
-from medvcd_sdk.evaluation.runs.adversarial import Attack, Noise, Target
+from medvcd_sdk.evaluation.runs.adversarial import Attack, Noise, Target, _FirstToken
 
 
 def change(before, after):
@@ -38,6 +38,17 @@ def test_the_attack_follows_the_gradient_through_the_processor(checkpoint, tiles
     assert yes(attacked["yes"]) < min(noisy) and max(noisy) < yes(attacked["no"])
     assert abs(change(image, attacked["yes"])).max() == 4
     assert all(parameter.grad is None for parameter in vlm.model.parameters())
+
+
+def test_the_attack_aims_past_the_words_that_lead_up_to_a_choice(checkpoint, monkeypatch):
+    vlm, images = medvcd_sdk.load(checkpoint, "plain"), [tiny.picture()]
+    target = Target(vlm, "Which?", ["CT", "MRI"], ["CT"])
+    bare = _FirstToken(target, images).encode(images)["input_ids"][0].tolist()
+    said = medvcd_sdk.Answer("", "plain", "end", token_ids=vlm.text.ids(" Answer: B"))
+    monkeypatch.setattr(vlm, "ask", lambda *_, **__: said)
+    led = _FirstToken(target, images).encode(images)
+    assert led["input_ids"][0].tolist() == [*bare, *vlm.text.ids(" Answer:")]
+    assert led["attention_mask"].shape == led["input_ids"].shape
 
 
 def test_in_a_run_every_method_sees_the_same_attacked_image(run, data):

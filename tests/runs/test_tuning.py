@@ -67,6 +67,12 @@ def test_tune_then_run_from_the_command_line(checkpoint, write_dataset, tmp_path
     vlm = medvcd_sdk.load(checkpoint, tuned)
     assert vlm.threshold == settings["threshold"] > 0
     assert vlm.wrapped.method == medvcd_sdk.MedVCD(**settings["options"])
+    assert not tuned.stat().st_mode & 0o007
+    for record in [each for each in dev if each.method == settings["label"]][:3]:
+        choices = record.options or ["yes", "no"]
+        answer = vlm.ask(tmp_path / record.image, record.question, choices=choices)
+        assert answer.confidence == pytest.approx(record.confidence, rel=1e-2)
+        assert list(answer.choices.values()) == pytest.approx([*record.choices.values()], abs=1e-3)
 
     with pytest.raises(InputError, match=r"was tuned on.*--part test"):
         call("run", "--methods", tuned, "--out", tmp_path / "test")

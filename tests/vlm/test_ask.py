@@ -1,6 +1,9 @@
+import copy
 import gc
+import json
 import logging
-import math
+import pickle
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 import torch
+from PIL import Image
 
 from medvcd_sdk import MedVCDError, Question, load
 from medvcd_sdk.errors import CheckpointError, InputError, NoImageWarning, OptionError
 from medvcd_sdk.methods.dola import DoLa
 from medvcd_sdk.plugin.loader import Turn
-from medvcd_sdk.vlm.choices import spellings
-from medvcd_sdk.vlm.model import ABSTENTION
+from medvcd_sdk.vlm import pictures
 
 SHORT = {"max_new_tokens": 6}
 
@@ -81,40 +84,6 @@ def test_an_image_is_read_once_for_all_questions_and_methods(smolvlm_folder):
     assert vlm.ask(tiny.picture(), "a", **SHORT).probabilities != before.probabilities
 
 
-def test_choices_are_scored_from_the_methods_logits(vlm):
-    image, encode = tiny.picture(), vlm.prompter.tokenizer.encode
-    first = directly(vlm, [image], "Is it?")[1].logits[0][0].softmax(-1)
-    yes, no = (
-        sum(float(first[encode(s + w)[0]]) for s in ("", " ") for w in (word, word.title()))
-        for word in ("yes", "no")
-    )
-    answer = vlm.ask(image, "Is it?", choices=["yes", "no"])
-    assert answer.choices == pytest.approx(
-        {"yes": yes / (yes + no), "no": no / (yes + no)}, abs=1e-4
-    )
-    assert (answer.text, answer.stop_reason) == ("yes" if yes > no else "no", "choice")
-    free = vlm.ask(image, "Is it?", choices=["yes", "no"], constrain=False, **SHORT)
-    assert free.choices == pytest.approx(answer.choices)
-    assert free.text == vlm.ask(image, "Is it?", **SHORT).text
-    unsure = vlm.ask(image, "Is it?", choices=["yes", "no"], threshold=answer.confidence + 1e-6)
-    assert (unsure.abstained, unsure.text, unsure.choices) == (True, ABSTENTION, answer.choices)
-
-
-def test_choices_of_several_tokens_use_the_whole_likelihood(vlm):
-    image = tiny.picture()
-    inputs = vlm.prompter.encode([[Turn([image], "Which?")]])
-
-    def likelihood(text):
-        ids = vlm.prompter.tokenizer.encode(text)
-        whole = torch.cat([inputs["input_ids"], torch.tensor([ids])], 1)
-        logits = vlm.model(whole, pixel_values=inputs["pixel_values"]).logits[0, -len(ids) - 1 : -1]
-        return math.exp(logits.log_softmax(-1)[range(len(ids)), ids].sum().item())
-
-    ct, mr = (likelihood(word) + likelihood(" " + word) for word in ("CT", "MR"))
-    answer = vlm.ask(image, "Which?", choices=["CT", "MR"], method="plain")
-    assert answer.choices["CT"] == pytest.approx(ct / (ct + mr), abs=1e-4)
-
-
 @pytest.mark.parametrize(
     "typed", ["<image>", "<end_of_utterance>", "<<image>image>", "<row_1_col_1>"]
 )
@@ -141,9 +110,11 @@ def test_stop_reasons(vlm):
 
 
 def test_a_stream_gives_the_answer_and_stops_when_abandoned(vlm):
-    assert "".join(vlm.stream(tiny.picture(), "Why?", max_new_tokens=20)) == str(
-        vlm.ask(tiny.picture(), "Why?", max_new_tokens=20)
-    )
+    stream = vlm.stream(tiny.picture(), "Why?", max_new_tokens=20)
+    assert stream.answer is None
+    whole = vlm.ask(tiny.picture(), "Why?", max_new_tokens=20)
+    assert ("".join(stream), list(stream), stream.answer) == (whole.text, [], whole)
+    assert stream.answer.stop_reason == "length"
     threads, steps = threading.active_count(), []
 
     def count(ids, scores):
@@ -192,8 +163,12 @@ def test_no_image_is_plain_and_flagged(vlm):
         ("Jane Roe", {"examples": [(None, "Jane Roe")]}, "examples"),
         ("Jane Roe", {"stop_strings": [""]}, "stop_strings"),
         ("Jane Roe", {"num_return_sequences": 2}, "one Answer"),
+        ("Jane Roe", {"seed": 2**70}, "below 2"),
+        ("Jane Roe", {"choices": ["Jane Roe", 7]}, "must be a string"),
+        ("Jane Roe", {"choices": ["a", "b"], "max_tokens": 5}, "max_tokens"),
+        ("Jane Roe", {"template": "{options}"}, "must hold"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_errors_name_the_cause_and_not_the_patient(vlm, question, settings, message):
     with pytest.raises((InputError, OptionError), match=message) as caught:
@@ -248,13 +223,10 @@ def test_a_tuned_file_sets_method_and_threshold(smolvlm_folder, tmp_path):
     vlm = load(smolvlm_folder, path, beta=0.2)
     assert (vlm.wrapped.method.alpha, vlm.wrapped.method.beta) == (1, 0.2)
     assert vlm.ask(tiny.picture(), "Is it?", choices=["yes", "no"]).abstained
+    assert vlm.ask(tiny.picture(), "Is it?", method="plain", **SHORT).abstained
+    assert not vlm.ask(tiny.picture(), "Is it?", method="plain", threshold=0, **SHORT).abstained
     with pytest.raises(MedVCDError, match="threshold"):
         load(smolvlm_folder).stream(tiny.picture(), "Is it?", method=path)
-
-
-def test_every_spelling_of_a_choice_counts(vlm):
-    ways = spellings(vlm.text, ["yes", "a"])
-    assert {vlm.text.decode(ids) for ids in ways["a"]} == {"a", "A", " a", " A"}
 
 
 @pytest.mark.parametrize("beams", [1, 2])
@@ -281,3 +253,75 @@ def test_dolas_probabilities_are_not_won_by_implausible_tokens(vlm):
     )
     assert strict.token_ids == plain.token_ids
     assert strict.probabilities == pytest.approx(plain.probabilities, abs=1e-5)
+
+
+def test_a_blank_image_or_an_empty_list_is_refused_unless_it_is_meant(vlm):
+    black, scan = Image.new("L", (40, 40)), tiny.picture()
+    for image, examples, cause in [
+        (black, [], "^The image is blank"),
+        ([scan, black], [], "^Image 2 of 2: The image is blank"),
+        (scan, [(black, "Is it?", "No")], "^Image 1 of 2"),
+        ([], [], "empty.*None"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            vlm.ask(image, "Is it?", examples=examples, choices=["yes", "no"])
+    assert vlm.ask(black, "Why?", allow_blank=True, **SHORT).token_ids
+
+
+def test_a_bad_question_fails_alone_and_by_its_index(vlm, tmp_path):
+    image = tiny.picture()
+    asked = [(image, "Why?"), (tmp_path / "Roe.png", "Why?"), (image, "Long " * 3000)]
+    asked += [Question(image, "Which?", ["a"]), (tiny.picture(1), "Why?")]
+    answers = vlm.ask_batch(asked, threshold=1e-9, **SHORT)
+    for index, cause in {1: "does not exist", 2: "context", 3: "list of 2"}.items():
+        failed = answers[index]
+        assert failed.error.startswith(f"questions[{index}]: ") and cause in failed.error
+        assert (failed.stop_reason, failed.abstained, "Roe" in failed.error) == (
+            "error",
+            True,
+            False,
+        )
+    for index in (0, 4):
+        assert answers[index].token_ids == vlm.ask(*asked[index], **SHORT).token_ids
+    with pytest.raises(InputError):
+        vlm.ask_batch(asked, on_error="raise", **SHORT)
+
+
+def test_too_many_tiles_are_refused_before_any_image_is_decoded(smolvlm_folder, monkeypatch):
+    vlm = load(smolvlm_folder, processor_kwargs={"do_image_splitting": True})
+    slices = [tiny.picture(seed) for seed in range(26)]
+    assert vlm.ask(slices[:3], "Why?", max_new_tokens=1).token_ids
+    monkeypatch.setattr(pictures, "read_image", lambda *_: pytest.fail("an image was decoded"))
+    with pytest.raises(InputError, match=r"26 images exceed.*holds 25"):
+        vlm.ask(slices, "Why?")
+    with pytest.raises(InputError, match="limit of 256"):
+        vlm.ask(slices * 10, "Why?")
+
+
+@pytest.mark.parametrize("tokenizers_own", ["<end_of_utterance>", "<pad>"])
+def test_a_turns_end_stops_the_reply_though_the_config_lacks_it(
+    smolvlm_folder, tmp_path, tokenizers_own
+):
+    folder = shutil.copytree(smolvlm_folder, tmp_path / "tuned")
+    for name, change in {
+        "generation_config.json": {"eos_token_id": 0},
+        "tokenizer_config.json": {
+            "eos_token": tokenizers_own,
+            "additional_special_tokens": ["<end_of_utterance>"],
+        },
+    }.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+    vlm = load(folder, "plain")
+    script = iter(vlm.prompter.tokenizer.encode("Yes<end_of_utterance> or no"))
+    answer = vlm.ask(
+        tiny.picture(), "Is it?", prefix_allowed_tokens_fn=lambda *_: [next(script)], **SHORT
+    )
+    assert (answer.text, answer.stop_reason) == ("Yes", "end")
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda vlm: pickle.loads(pickle.dumps(vlm))])
+def test_a_copy_answers_alike(vlm, duplicate):
+    expected = vlm.ask(tiny.picture(), "Why?", **SHORT)
+    other = duplicate(vlm)
+    assert other.model is not vlm.model is not other.wrapped.adapter.model
+    assert other.ask(tiny.picture(), "Why?", **SHORT) == expected

@@ -1,24 +1,28 @@
-"""What the model is asked. Only an item's question and options can enter it."""
+"""What the model is asked of an item. Only the item's question and options can enter it."""
 
-import re
 from collections.abc import Mapping
 
-from medvcd_sdk.evaluation.datasets.options import split_labelled
-from medvcd_sdk.evaluation.items import Item, Kind
+from medvcd_sdk.evaluation.items import Item
+from medvcd_sdk.prompts import TEMPLATES as TEMPLATES
+from medvcd_sdk.prompts import Choices, Kind, pose
 
-TEMPLATES: dict[Kind, str] = {
-    "yes_no": "{question} Answer yes or no.",
-    "choice": "{question}\n{options}Answer with the letter of one option.",
-    "open": "{question}",
-    "report": "{question}",
-}
+_EITHER_OR = "{question} Answer with a single word or phrase."
+
+
+def template_for(item: Item, templates: Mapping[Kind, str] = TEMPLATES) -> str:
+    """The template of the item's kind. An either-or question that lists no options asks for few
+    words, unless the template is the caller's own."""
+    either_or = item.kind == "open" and item.closed and templates["open"] == TEMPLATES["open"]
+    return _EITHER_OR if either_or else templates[item.kind]
+
+
+def choices_for(item: Item) -> Choices | None:
+    """The item's choices for `ask`: yes and no, or each option under its letter."""
+    if item.kind == "yes_no":
+        return item.choices
+    return dict(zip(item.choices, item.options, strict=False)) or None
 
 
 def write_prompt(item: Item, templates: Mapping[Kind, str] = TEMPLATES) -> str:
-    lines = [
-        f"{letter}. {text}\n" for letter, text in zip(item.choices, item.options, strict=False)
-    ]
-    already_listed = len(split_labelled(item.question)) == len(lines)
-    fields = {"question": item.question, "options": "" if already_listed else "".join(lines)}
-    # One pass, so that braces in a question stay text.
-    return re.sub(r"\{(question|options)\}", lambda slot: fields[slot[1]], templates[item.kind])
+    """The prompt that the item's reply answers."""
+    return pose(item.question, choices_for(item), template_for(item, templates)).prompt

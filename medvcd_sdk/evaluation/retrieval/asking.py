@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from medvcd_sdk.engine.request import check_count
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.evaluation.retrieval.identity import ids_from
 from medvcd_sdk.evaluation.retrieval.references import Neighbour, References, check_k
+from medvcd_sdk.plugin.registry import make_method
+from medvcd_sdk.prompts import Choices
 from medvcd_sdk.vlm.answer import Answer, Question
-from medvcd_sdk.vlm.batching import batches
+from medvcd_sdk.vlm.batching import batches, failing_alone
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
-from medvcd_sdk.vlm.text import images_in
+from medvcd_sdk.vlm.pictures import images_in
 
 PREAMBLE = (
     "These reports describe similar images of other cases. "
     "They are for comparison only; answer from the image shown."
 )
-_QUESTIONS_AT_ONCE = 64  # Their images are held in memory together.
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,10 +40,12 @@ def with_reports(text: str, neighbours: Sequence[Neighbour]) -> str:
 
 
 def retrieval_name(method: str) -> str:
+    """What a method is called when retrieved reports join its prompt."""
     return f"{method}+retrieval"
 
 
 def check_reads_reports(vlm: VLM) -> None:
+    """Refuse a model that has no prompt."""
     if isinstance(vlm, DualVLM):
         raise UnsupportedError("A dual encoder has no prompt that retrieved reports could join.")
 
@@ -63,7 +67,7 @@ class Retrieval:
         image: Any,
         question: str,
         *,
-        choices: Sequence[str] | None = None,
+        choices: Choices | None = None,
         examples: Sequence[tuple[Any, str, str]] = (),
         patient: object = None,
         study: object = None,
@@ -71,7 +75,7 @@ class Retrieval:
     ) -> Answer:
         """As `VLM.ask`. A DICOM file, or an image among the references, needs no ids."""
         query = Query(image, question, choices, examples, patient, study)
-        return self.ask_batch([query], **settings)[0]
+        return self.ask_batch([query], **{"on_error": "raise", **settings})[0]
 
     def ask_batch(
         self, questions: Sequence[Question | tuple[Any, str]], **settings: Any
@@ -79,9 +83,20 @@ class Retrieval:
         """As `VLM.ask_batch`, with a Query for a question that has ids."""
         asked = [q if isinstance(q, Question) else Query(*q) for q in questions]
         answers: dict[int, Answer] = {}
-        for batch in batches(asked, _QUESTIONS_AT_ONCE):
-            replies = self.vlm.ask_batch(self._augment([asked[i] for i in batch]), **settings)
+        raises = settings.pop("on_error", "record") == "raise"
+        name = make_method(settings.get("method") or self.vlm.wrapped.method).name
+        on_progress = settings.pop("on_progress", None)
+
+        def answer(batch: list[int]) -> list[Answer]:
+            augmented = self._augment([asked[index] for index in batch])
+            return self.vlm.ask_batch(augmented, on_error="raise", **settings)
+
+        check_count("batch_size", size := settings.get("batch_size", 8))
+        for batch in batches(asked, size):
+            replies = answer(batch) if raises else failing_alone(answer, batch, name)
             answers.update(zip(batch, replies, strict=True))
+            if on_progress:
+                on_progress(len(batch))
         return [
             replace(each, method=retrieval_name(each.method)) for _, each in sorted(answers.items())
         ]

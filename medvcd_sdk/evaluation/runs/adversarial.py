@@ -21,6 +21,7 @@ from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.plugin.dual import NO_TEXT
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.plugin.registry import unknown
+from medvcd_sdk.prompts import LEAD_IN, Choices, pose
 from medvcd_sdk.vlm.choices import spellings
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
@@ -34,13 +35,16 @@ class Target:
     """The model and the question that an attack aims at."""
 
     vlm: VLM
-    prompt: str
-    choices: Sequence[str]
+    question: str
+    choices: Choices
     right: Sequence[str]  # Those of the choices that are right, if that is known.
+    template: str | None = None
 
 
 @dataclass(frozen=True)
 class Condition:
+    """The image as it is. A subclass changes it, and its fields are its settings."""
+
     name: ClassVar[str] = "clean"
     per_question: ClassVar[bool] = False
 
@@ -52,9 +56,11 @@ class Condition:
 
     @property
     def label(self) -> str:
+        """Its name with its settings, as records and tables show it."""
         return write_call(self.name, vars(self))
 
     def apply(self, images: Images, seed: int) -> Images:
+        """The images as the model is to see them. The same seed gives the same ones."""
         return images
 
 
@@ -66,6 +72,7 @@ class Noise(Condition):
     sigma: int = 16
 
     def apply(self, images: Images, seed: int) -> Images:
+        """The images, with noise of `sigma` grey levels added."""
         random = np.random.default_rng(seed)
         return [_shifted(each, random.normal(0, self.sigma, each.size[::-1])) for each in images]
 
@@ -80,6 +87,7 @@ class Attack(Condition):
     steps: int = 10
 
     def against(self, target: Target, images: Images, seed: int) -> Images:
+        """Of the images tried, all within `epsilon` grey levels, those that mislead it most."""
         random = np.random.default_rng(seed)
         model = _Differentiable(target, images)
         best, least = images, model.loss_and_gradient(images)[0]
@@ -97,6 +105,7 @@ class Attack(Condition):
 
 
 def make_conditions(specs: Sequence[str]) -> list[Condition]:
+    """The conditions that texts such as "noise(sigma=[8, 16])" name, each once."""
     kinds = {kind.name: kind for kind in (Condition, Noise, Attack)}
     conditions = []
     for name, options in parse_calls(",".join(specs)):
@@ -128,7 +137,9 @@ class _Differentiable:
 
     def __init__(self, target: Target, images: Images) -> None:
         vlm = target.vlm
-        self.head = _Similarity(target, vlm) if isinstance(vlm, DualVLM) else _FirstToken(target)
+        self.head = (
+            _Similarity(target, vlm) if isinstance(vlm, DualVLM) else _FirstToken(target, images)
+        )
         self.weight = next(vlm.model.parameters())
 
         def probe(brightness: Callable[[int, int], Any]) -> dict[str, Any]:
@@ -185,20 +196,42 @@ class _Differentiable:
 class _FirstToken:
     """A generative model's logits, and the tokens that start a right or a wrong choice."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, images: Images) -> None:
         self.target, self.model = target, target.vlm.model
-        ways = spellings(target.vlm.text, target.choices) if target.right else {}
+        self.posed = pose(target.question, target.choices or None, target.template)
+        replies = zip(target.choices if target.right else (), self.posed.replies, strict=False)
+        ways = {choice: spellings(target.vlm.text, each[:1]) for choice, each in replies}
         right = {ids[0] for choice in target.right for ids in ways[choice]}
         wrong = {ids[0] for choice in ways.keys() - {*target.right} for ids in ways[choice]}
         self.right, self.wrong = sorted(right - wrong), sorted(wrong - right)
+        self.lead = self._lead_in(images) if target.right else []
+
+    def _lead_in(self, images: Images) -> list[int]:
+        """The tokens of "Answer:", if the model writes that first: its choice comes after them."""
+        vlm, words = self.target.vlm, LEAD_IN.strip()
+        most = max(map(len, spellings(vlm.text, [words])))
+        settings: dict[str, Any] = {"method": "plain", "max_new_tokens": most, "threshold": 0}
+        said = vlm.ask(
+            images, self.posed.prompt, template="{question}", allow_blank=True, **settings
+        )
+        starts = (list(said.token_ids[: count + 1]) for count in range(most))
+        return next((ids for ids in starts if vlm.text.decode(ids).strip() == words), [])
 
     def encode(self, images: Images) -> dict[str, Any]:
         text = self.target.vlm.text
-        inputs = text.encode([[Turn(images, text.defuse(self.target.prompt))]])
+        inputs = text.encode([[Turn(images, text.defuse(self.posed.prompt))]])
         if self.model.config.is_encoder_decoder:
             config = self.model.generation_config
             start = [config.decoder_start_token_id, config.forced_bos_token_id]
-            inputs["decoder_input_ids"] = torch.tensor([[at for at in start if at is not None]])
+            known = [at for at in start if at is not None]
+            inputs["decoder_input_ids"] = torch.tensor(
+                [known + [at for at in self.lead if at not in known]]
+            )
+        elif self.lead:
+            for name in inputs.keys() & {*self.target.vlm.wrapped.adapter.per_token_inputs}:
+                last = inputs[name][:, -1:].repeat_interleave(len(self.lead), 1)
+                more = torch.tensor([self.lead]) if name == "input_ids" else last
+                inputs[name] = torch.cat([inputs[name], more], 1)
         return inputs
 
     def logits(self, inputs: Any) -> Tensor:
@@ -211,7 +244,7 @@ class _Similarity:
 
     def __init__(self, target: Target, vlm: DualVLM) -> None:
         self.prompter, self.adapter = vlm.prompter, vlm.wrapped.adapter
-        question, *choices = map(vlm.text.defuse, (target.prompt, *target.choices))
+        question, *choices = map(vlm.text.defuse, (target.question, *target.choices))
         if not choices:
             raise InputError(NO_TEXT)
         self.tokens = self.prompter.tokens(self.prompter.candidates(question, choices))

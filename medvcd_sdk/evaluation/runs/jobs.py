@@ -11,11 +11,12 @@ from medvcd_sdk.errors import InputError, NumericalError, StorageError
 from medvcd_sdk.evaluation.items import Item, Record, item_fields, seed_from
 from medvcd_sdk.evaluation.metrics.closed import mark
 from medvcd_sdk.evaluation.retrieval.asking import with_reports
-from medvcd_sdk.evaluation.runs import answering
 from medvcd_sdk.evaluation.runs.adversarial import Attack, Images, Target
+from medvcd_sdk.evaluation.runs.answering import answered, question_for
 from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.evaluation.runs.plan import Plan, Unit
 from medvcd_sdk.vlm.answer import Question
+from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 
 # What one item can cause. On a CPU, torch reports a lack of memory as a bare RuntimeError.
@@ -91,7 +92,7 @@ class Job:
         return [record for record in records if record.key not in self.done]
 
     def _question(self, vlm: VLM, images: Images, item: Item) -> Question:
-        return answering.Job(self.plan, self.model, self.unit)._question(vlm, images, item)
+        return question_for(vlm, images, item, self.plan.experiment.prompts)
 
     def _images(self, vlm: VLM, item: Item) -> Images:
         condition, images = self.unit.condition, self.unit.selection.read_images(item)
@@ -101,7 +102,7 @@ class Job:
         question = self._question(vlm, images, item)
         choices = question.choices or ()
         right = [asked for key, asked in zip(item.choices, choices, strict=True) if key in gold]
-        target = Target(vlm, question.text, choices, right)
+        target = Target(vlm, question.text, choices, right, question.template)
         return condition.against(target, images, seed_from(self.unit.seed, item.id))
 
     def _encode_once(self, vlm: VLM, batch: Sequence[_Asked]) -> float:
@@ -111,11 +112,16 @@ class Job:
         """
         sharing = 1 if self.unit.condition.per_question else sum(map(len, self.unit.batches))
         questions = list({each.item.sources: each.question for each in batch}.values())
+        if not isinstance(vlm, DualVLM):  # Weighing the choices is each method's own work.
+            questions = [replace(each, choices=None) for each in questions]
         if len(questions) == 1 < sharing:
             questions *= 2  # It takes two questions to have a short prefix kept.
         start = perf_counter()
         try:
-            vlm.ask_batch(questions, method="plain", max_new_tokens=1, batch_size=len(questions))
+            size = len(questions)
+            vlm.ask_batch(
+                questions, method="plain", max_new_tokens=1, batch_size=size, on_error="raise"
+            )
         except _FAULTS:
             return 0.0  # The real call reports it, for the item at fault.
         return (perf_counter() - start) / sharing
@@ -129,6 +135,7 @@ class Job:
                 method=arm.seeded(seed),
                 constrain=experiment.constrain and bool(first.choices),
                 batch_size=len(batch),
+                on_error="raise",
                 max_new_tokens=experiment.max_new_tokens[first.kind],
                 seed=seed_from(seed, [each.item.id for each in batch]),
                 **arm.generate,
@@ -138,9 +145,8 @@ class Job:
                 return self._failed(first, [arm], error)
         else:
             seconds = (perf_counter() - start) / len(batch) + overhead
-            old = answering.Job(self.plan, self.model, self.unit)
             return [
-                old._answered(each.item, arm, answer, seconds)
+                answered(self._blank(each.item, arm), each.item, arm, answer, seconds)
                 for each, answer in zip(batch, answers, strict=True)
             ]
         # Outside the handler, whose traceback would hold on to the batch's memory.

@@ -104,5 +104,5 @@ def _load(model: Model, plan: Plan, device: str | None, dtype: str | None) -> VL
     trial = Question(Image.linear_gradient("L"), "Is it dark?", ["yes", "no"])
     for arm in plan.arms:
         settings = {"constrain": plan.experiment.constrain, "max_new_tokens": 2, **arm.generate}
-        vlm.ask_batch([trial], method=arm.method, **settings)
+        vlm.ask_batch([trial], method=arm.method, on_error="raise", **settings)
     return vlm

@@ -1,0 +1,94 @@
+"""Weighs a question's choices, by leading the model along the replies that pick them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from medvcd_sdk.plugin.method import Method, Step
+from medvcd_sdk.prompts import Posed
+from medvcd_sdk.vlm.batching import grouped_batches
+from medvcd_sdk.vlm.choices import Tally, Tokens, pool
+from medvcd_sdk.vlm.generating import Generator, forced
+from medvcd_sdk.vlm.text import Conversation
+
+
+class Poll:
+    """A question with choices, in each of its wordings, and what the model has said to them."""
+
+    def __init__(
+        self, generator: Generator, turns: Conversation, posed: Posed, first: Tensor | None
+    ) -> None:
+        """`first` is the first token's log-probabilities after `posed.prompt`, if known."""
+        text, self._posed = generator.text, posed
+        self.tallies: list[tuple[Conversation, Tally]] = []
+        for prompt, replies in filter(None, [*posed.by_letter, posed.by_word]):
+            tally = Tally.of(text, replies)
+            if first is not None and prompt == posed.prompt:
+                tally.follow((), first)
+            asked = [*turns[:-1], replace(turns[-1], question=text.defuse(prompt))]
+            self.tallies.append((asked, tally))
+
+    def result(self) -> tuple[list[float], float]:
+        """Each choice's share, and the probability that any of them is the answer."""
+        found = [tally.probabilities() for _, tally in self.tallies]
+        by_word = found.pop() if self._posed.by_word else None
+        return pool(len(self._posed.replies), found, by_word)
+
+
+@dataclass
+class _Row:
+    turns: Conversation
+    tally: Tally
+    goal: Tokens | None
+    """The fork that the row is led to next. None once it has no more to tell."""
+
+
+def hold(generator: Generator, polls: Sequence[Poll], settings: dict[str, Any], most: int) -> None:
+    """Decode until no poll has an open fork, `most` rows at a time. One round usually does."""
+    while rows := [
+        _Row(turns, tally, fork)
+        for poll in polls
+        for turns, tally in poll.tallies
+        for fork in tally.open_forks()
+    ]:
+        images = [tuple(id(each) for turn in row.turns for each in turn.images) for row in rows]
+        lengths = [len(row.turns[-1].question) for row in rows]
+        for batch in grouped_batches(images, lengths, most):
+            guide = _Guide([rows[index] for index in batch], generator.wrapped.method)
+            generator.generate([row.turns for row in guide.rows], settings | guide.settings())
+
+
+class _Guide:
+    """Leads each row to its fork, and on to the likeliest fork after that."""
+
+    def __init__(self, rows: Sequence[_Row], method: Method) -> None:
+        self.rows, self.method, self.steps = rows, method, 0
+        self.tokens = [0] * len(rows)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "max_new_tokens": max(row.tally.depth for row in self.rows),
+            "min_new_tokens": None,
+            "num_beams": 1,
+            "eos_token_id": None,
+            "on_step": self._read,
+            "logits_processor": [lambda input_ids, scores: forced(scores, self.tokens)],
+            "stopping_criteria": [self._is_done],
+        }
+
+    def _read(self, step: Step, scored: Tensor) -> None:
+        logs = self.method.log_probabilities(step, scored)
+        for index, row in enumerate(self.rows):
+            if (here := row.goal) is not None and len(here) == self.steps:
+                row.tally.follow(here, logs[index])
+                row.goal = next((ids for ids in row.tally.open_forks() if ids[:-1] == here), None)
+            # A row that is done repeats a word, since any other token may stand for an image.
+            self.tokens[index] = row.goal[self.steps] if row.goal else row.tally.any_token
+        self.steps += 1
+
+    def _is_done(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        done = all(row.goal is None for row in self.rows)
+        return torch.full((len(input_ids),), done, device=input_ids.device)

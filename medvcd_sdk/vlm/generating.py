@@ -1,0 +1,145 @@
+"""From conversations to one call of `generate`, once it is known that they fit the model."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from medvcd_sdk.engine.request import check_count
+from medvcd_sdk.engine.tokens import real_tokens
+from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
+from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.vlm.prefixes import Prefixes
+from medvcd_sdk.vlm.text import Conversation, Text
+
+MAX_NEW_TOKENS = 256
+_SEEDS = 2**64
+_ONE_ANSWER = ("num_return_sequences", 1)
+# transformers samples from torch's global generator, so calls that sample take turns.
+_SAMPLING = threading.Lock()
+
+
+@contextmanager
+def _sampling(seed: int | None) -> Iterator[None]:
+    with _SAMPLING, torch.random.fork_rng(enabled=seed is not None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    """Refuse those of a call's settings that `generate` would take, and `ask` cannot."""
+    check_count("max_new_tokens", settings.get("max_new_tokens", MAX_NEW_TOKENS))
+    if (seed := settings.get("seed")) is not None:
+        check_count("seed", seed, least=0)
+        if seed >= _SEEDS:
+            raise OptionError("`seed` must be below 2**64.")
+    for name in ("num_return_sequences", "return_dict_in_generate", "generation_config"):
+        if settings.get(name) not in (None, False) and (name, settings[name]) != _ONE_ANSWER:
+            raise OptionError(
+                f"`ask` takes no `{name}`: it returns one Answer, and takes the search's "
+                "settings one by one. For more, call `vlm.wrapped.generate`."
+            )
+
+
+def forced(scores: Tensor, tokens: Sequence[int]) -> Tensor:
+    """Scores under which each row must write its own one of `tokens`."""
+    only = torch.full_like(scores, -torch.inf)
+    only[range(len(tokens)), tokens] = 0
+    return only
+
+
+@dataclass(frozen=True)
+class Generator:
+    """A wrapped model with its prompter and its cache of prefixes."""
+
+    wrapped: Wrapped
+    text: Text
+    prefixes: Prefixes
+
+    def generate(self, conversations: Sequence[Conversation], settings: dict[str, Any]) -> Tensor:
+        """The tokens of each row. The search is greedy unless `settings` say otherwise."""
+        settings = {"do_sample": False, "max_new_tokens": MAX_NEW_TOKENS, **settings}
+        settings.pop("stop_strings", None)
+        seed = settings.pop("seed", None)
+        arguments = self.inputs(conversations, settings["max_new_tokens"]) | settings
+        with _sampling(seed) if settings["do_sample"] else torch.no_grad():
+            output = self.wrapped.generate(**arguments)
+        tokens: Tensor = getattr(output, "sequences", output)
+        return tokens
+
+    def inputs(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
+        """The arguments of `generate`, on a cached prefix if the prompts share one."""
+        images = [[image for turn in turns for image in turn.images] for turns in conversations]
+        if images[0] and Prefixes.serve(self.wrapped) and all(i == images[0] for i in images):
+            with self.text.lock:
+                rows = list(map(dict, self.text.prompter.encode_each(conversations)))
+            rows = [self._placed(row, conversations[:1], new_tokens) for row in rows]
+            if batch := self.prefixes.batch(self.wrapped, rows):
+                return batch
+            if len(rows) == 1:
+                return rows[0]
+        return self.encode(conversations, new_tokens)
+
+    def encode(self, conversations: Sequence[Conversation], new_tokens: int) -> dict[str, Any]:
+        """The arguments of `generate`, with no cached prefix."""
+        return self._placed(self.text.encode(conversations), conversations, new_tokens)
+
+    def check_room(self, sizes: Sequence[tuple[int, int]]) -> None:
+        """Refuse images of these sizes, before any is tiled, if they overfill the context.
+
+        Only a prompter knows how it tiles, so it is shown a card of each size: two at once, since
+        some cut a lone image finer.
+        """
+        if len(sizes) <= 2 or not (context := self._context):
+            return
+        total, known = 0, self.text.tokens_by_size
+        for count, size in enumerate(sizes):
+            if (tokens := known.get(size)) is None:
+                cards = self.text.encode([[Turn([Image.new("RGB", size)] * 2, "?")]])
+                tokens = known[size] = int(self.wrapped.adapter.visual_tokens(cards).sum()) // 2
+            if (total := total + tokens) > context:
+                raise InputError(
+                    f"The {len(sizes)} images exceed the model's context of {context:,} tokens, "
+                    f"which holds {count} of them at most. Use fewer images or tiles."
+                )
+
+    @property
+    def _context(self) -> int | None:
+        config = self.wrapped.adapter.model.config.get_text_config()
+        return getattr(config, "max_position_embeddings", None)
+
+    def _placed(
+        self, inputs: dict[str, Any], conversations: Sequence[Conversation], new_tokens: int
+    ) -> dict[str, Any]:
+        """On the model's device, once it is known that they fit and hold their images."""
+        model = self.wrapped.adapter.model
+        length = int(real_tokens(inputs).sum(1).max())
+        context = self._context
+        room = 0 if model.config.is_encoder_decoder else new_tokens
+        if context and length + room > context:
+            raise InputError(
+                f"The prompt's {length:,} tokens and up to {room:,} new ones exceed the model's "
+                f"context of {context:,}. Use fewer images or tiles, less text, or a smaller "
+                "max_new_tokens."
+            )
+        located = self.wrapped.adapter.visual_tokens(inputs).any(1).tolist()
+        for turns, found in zip(conversations, located, strict=True):
+            if turns[-1].images and not found:
+                raise UnsupportedError(
+                    "The prompt template left the image out. Add the checkpoint's chat template."
+                )
+        # accelerate's hooks place the inputs of a model whose first weights are offloaded.
+        device = "cpu" if model.device.type == "meta" else model.device
+        return {
+            name: value.to(device, model.dtype if value.is_floating_point() else None)
+            if isinstance(value, Tensor)
+            else value
+            for name, value in inputs.items()
+        }

@@ -1,0 +1,76 @@
+"""Reads a question's images, and refuses those about which no answer could rest on evidence."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from PIL.Image import Image
+
+from medvcd_sdk.errors import InputError
+from medvcd_sdk.images import check_images, image_size, is_blank, read_image
+
+CheckSizes = Callable[[Sequence[tuple[int, int]]], None]
+
+
+def images_in(image: Any) -> list[Any]:
+    """The sources in what `ask` takes as its image: one, a list of them, or None."""
+    if image is None:
+        return []
+    return list(image) if isinstance(image, list | tuple) else [image]
+
+
+class Pictures:
+    """Reads each source once, however many questions show it. `reading` is for `read_image`."""
+
+    def __init__(self, check_sizes: CheckSizes | None = None, **reading: Any) -> None:
+        self._check_sizes, self._reading = check_sizes, reading
+        self._read: dict[Any, Image] = {}
+        self._checked: set[Any] = set()
+
+    def of(self, turns: Sequence[Any], allow_blank: bool) -> list[list[Image]]:
+        """The images of each of one question's turns. All are sized up before any is decoded."""
+        shown = list(map(images_in, turns))
+        if not allow_blank and any(isinstance(each, list | tuple) and not each for each in turns):
+            raise InputError("The list of images is empty. To ask without an image, pass None.")
+        sources = [source for each in shown for source in each]
+        try:
+            sizes = check_images(sources) if len(sources) > 1 else []
+        except InputError:
+            for index, source in enumerate(sources):  # To name the one at fault, if one is.
+                with _naming(index, len(sources)):
+                    image_size(source)
+            raise
+        if self._check_sizes:
+            self._check_sizes(list(filter(None, sizes)))
+        for index, source in enumerate(sources):
+            with _naming(index, len(sources)):
+                self._take(source, allow_blank)
+        return [[self._read[_key(source)] for source in each] for each in shown]
+
+    def _take(self, source: Any, allow_blank: bool) -> None:
+        if (key := _key(source)) not in self._read:
+            self._read[key] = read_image(source, **self._reading)
+        if allow_blank or key in self._checked:
+            return
+        if is_blank(self._read[key]):
+            raise InputError(
+                "The image is blank. Check the file and any window or, if that is meant, pass "
+                "allow_blank=True or --allow-blank."
+            )
+        self._checked.add(key)
+
+
+def _key(source: Any) -> Any:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    """By its place, since a file name can identify a patient."""
+    try:
+        yield
+    except InputError as error:
+        if count > 1:
+            error.args = (f"Image {index + 1} of {count}: {error}",)
+        raise
