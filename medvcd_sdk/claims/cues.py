@@ -53,7 +53,7 @@ _CUES = {
     "denied_ahead": (
         rf"no|{_NOT}|without|w/o|neither|nor|none of|(?:free|clear|devoid) of|negative for"
         r"|(?:absence|lack|resolution|removal) of|absent|resolved|lack(?:s|ing)?|nothing"
-        r"|rule[sd] out|excludes|rather than|instead of"
+        r"|rule[sd] out|excludes|denies|rather than|instead of"
     ),
 }
 _EDGES = r"(?:(?<![\w-])|(?=:))(?:{})(?![\w-])"

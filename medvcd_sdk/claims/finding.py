@@ -9,6 +9,8 @@ from medvcd_sdk.claims.scope import Mention, find_mentions
 from medvcd_sdk.claims.sentences import sentences
 from medvcd_sdk.claims.words import Stance, Word, read_words
 
+_POSSESSIVES = ("its", "his", "her", "their", "'s", "’s")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
@@ -27,6 +29,8 @@ class Claim:
     attribute: bool = False
     """Whether it says how a thing is. "The heart is not enlarged" asserts the "heart", and
     its attribute "is not enlarged" denies an "enlarged heart"."""
+    owned: bool = False
+    """Whether it is named as part of something else: "its tail", "the man's shirt"."""
 
 
 def find_claims(text: str, start: int = 0, end: int | None = None) -> list[Claim]:
@@ -53,8 +57,14 @@ def _claims_of(text: str, words: list[Word], mention: Mention) -> Iterator[Claim
             stance=stance,
             anchor=thing[0].start,
             attribute=thing[-1].end < span[0],
+            owned=span[0] in owned,
         )
 
+    owned = {
+        words[phrase.first].start
+        for phrase in mention.phrases
+        if phrase.first and words[phrase.first - 1].text in _POSSESSIVES
+    }
     named = [phrase for phrase in mention.phrases if phrase.name is not None]
     if not named:
         return

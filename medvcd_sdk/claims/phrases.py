@@ -7,7 +7,10 @@ from medvcd_sdk.claims.abstract import is_abstract
 from medvcd_sdk.claims.words import NOUNS, Word
 
 # Adjectives that say what kind of thing it is, as in "pleural effusion", and not how it looks.
-_OF_KIND = re.compile(r".{3}(?:al|ic|iac|ary|lar|ous|ative|ing)$|^(?:bony|enlarged|free|soft)$")
+_OF_KIND = re.compile(
+    r".{3}(?:al|ic|iac|ary|lar|ous|ative|ing)$"
+    r"|^(?:bony|enlarged|calcified|fractured|free|soft|foreign|loose|hot|remote|stuffed)$"
+)
 # Abstract alone, but a finding with an adjective: "degenerative changes".
 _NEED_A_KIND = ("change", "changes", "structure", "structures", "process", "findings")
 

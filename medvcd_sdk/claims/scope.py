@@ -12,6 +12,8 @@ _BEFORE_PREDICATE = ("be", "have", "adverb", "denied_ahead", "hedged_ahead")
 _NEW_CLAUSE = ("there", "which", "who", "it", "this", "they", "he", "she")
 # After a denial and a bare comma, these open a new finding: "No pneumothorax, small effusion."
 _NEW_FINDING = ("a", "an", "small", "mild", "moderate", "minimal", "stable", "normal", "unchanged")
+# As in "Heart size normal."
+_NEEDS_NO_VERB = ("normal", "stable", "unremarkable", "clear", "intact", "enlarged", "unchanged")
 _SINGULAR = ("is", "was", "has")
 
 
@@ -71,6 +73,7 @@ def _read_predicate(words: list[Word], mention: Mention) -> None:
         linked |= word.role == "be" or word.text.endswith(("not", "n't", "n’t"))
         stance = _combined(stance, _AHEAD.get(word.role, Stance.ASSERTED))
         index += 1
+    linked |= index < len(words) and words[index].text in _NEEDS_NO_VERB
     following = words[index + 1].role if index + 1 < len(words) else "other"
     if (
         linked

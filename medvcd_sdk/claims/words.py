@@ -49,7 +49,7 @@ _ROLES = {
 _ROLE_OF_TAG = {tag: role for role, tags in _ROLES.items() for tag in tags.split()}
 _FIXED = {
     "be": "is are was were be been being appear appears seem seems remain remains look looks",
-    "have": "has have had having do does did",
+    "have": "has have had having do does did include contain show demonstrate reveal",
     "link": ", and or / &",
     "turn": "but however although though except yet while whereas because besides apart aside :",
     "before_verb": "that",
@@ -129,6 +129,8 @@ def _role_in_context(earlier: Word, before: Word, word: Word, after: Word) -> st
         case "noun" if before.text in ("can", "may", "might", "could") and before.role != "noun":
             return "verb"
         case "verb_ing" | "verb_ed" if modifies and (opened or earlier.text == "there"):
+            return "adjective"
+        case "verb_ed" if after.role == "verb" and before.role in ("determiner", "adjective"):
             return "adjective"
         case "verb_ing" if not takes_object and (opened or earlier.text == "there"):
             return "noun"

@@ -30,6 +30,9 @@ def read(text):
         ("The room doesn’t contain any chairs.", "room | -chairs"),
         ("A dog sits by a box, possibly a suitcase.", "dog | box | ?suitcase"),
         ("Not only a cat but also a dog.", "cat | dog"),
+        ("A large stuffed bear holds a remote control.", "stuffed bear | remote control"),
+        ("The items in the basket include shoes.", "basket | shoes"),
+        ("No effusion, heart size normal.", "-effusion | heart size | normal heart size"),
         ("Mild cardiomegaly.", "cardiomegaly"),
         ("There is a small left pleural effusion.", "pleural effusion"),
         ("No effusion", "-effusion"),
@@ -93,6 +96,11 @@ def test_a_claim_points_at_its_words():
 def test_an_attribute_is_a_claim_of_its_own():
     heart, size = find_claims("The heart is not enlarged.")
     assert (heart.attribute, size.attribute, size.text) == (False, True, "is not enlarged")
+
+
+def test_a_part_is_marked_as_owned():
+    claims = find_claims("The cat's collar and its paws are on a bed.")
+    assert [claim.thing for claim in claims if claim.owned] == ["collar", "paws"]
 
 
 THINGS = st.sampled_from(["pleural effusion", "cardiomegaly", "tennis racket", "zorblax", "sink"])
