@@ -21,6 +21,7 @@ LEAD_IN = "Answer: "
 
 _IN_WORDS = "{question}\nOptions: {options}.\nAnswer with one of the options."
 _NO_FIT = "None of the above"
+_LIST_REACH = 20_000  # A question's own list of options is sought this near to its end.
 _SLOT = re.compile(r"\{(question|options)\}")
 _NAMES_LETTERS = re.compile(r"\b[A-Z] (and|or|nor|&) [A-Z]\b")
 
@@ -132,9 +133,10 @@ def _without_list(question: str, words: list[str]) -> tuple[str, list[str]]:
         end = rf"[\s,;|]{{1,20}}(?={following})" if following else r"(?=\s|$)"
         if only_letters and not following:
             end = r"(?=\n|$)"
-        # Atomic, so that a question full of labels takes no more than linear time.
-        pattern += rf"(?>{label}\s*({option})[.?]?{end})"
-    if (found := re.search(pattern, question)) is None:
+        # Atomic, so that a question full of labels cannot make the search backtrack.
+        pattern += rf"(?>{label}\s*+({option})[.?]?{end})"
+    found = re.compile(pattern).search(question, max(0, len(question) - _LIST_REACH))
+    if found is None:
         return question, []
     stem = question[: found.start()].rstrip() + question[found.end() :]
     return stem, [each.strip() or words[at] for at, each in enumerate(found.groups())]
