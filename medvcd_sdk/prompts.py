@@ -130,7 +130,7 @@ def _without_list(question: str, words: list[str]) -> tuple[str, list[str]]:
     pattern = r"(?<![^\s:?])"
     for label, each, following in zip(labels, words, [*labels[1:], None], strict=True):
         option = r".{1,500}?" if only_letters else f"(?i:{re.escape(each)})"
-        end = rf"[\s,;|]{{1,20}}(?={following})" if following else r"(?=\s|$)"
+        end = rf"[\s,;|]{{1,20}}(?={following})" if following else r"\)?[.?]?(?=\s|$)"
         if only_letters and not following:
             end = r"(?=\n|$)"
         # Atomic, so that a question full of labels cannot make the search backtrack.

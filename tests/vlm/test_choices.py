@@ -33,6 +33,7 @@ def test_the_choices_reach_the_prompt_once():
     inline = pose("Which? (A) CT (B) MRI (C) X-ray", SCANS)
     assert inline.prompt.count("MRI") == 1
     assert inline.by_letter == pose("Which?", SCANS).by_letter
+    assert pose("Which? (A: CT, B: MRI, C: X-ray)", SCANS).by_letter == inline.by_letter
     for question in ("Is it?", "Is it? answer yes or no. "):
         assert pose(question, ["No", "Yes"]).prompt == "Is it? Answer yes or no."
     assert pose("Hepatitis A. Or B. Which?", ["left", "right"]).prompt.count("right") == 1
