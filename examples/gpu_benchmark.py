@@ -13,7 +13,7 @@ from medvcd_sdk import wrap
 from medvcd_sdk.bench import table
 from medvcd_sdk.bench.measuring import Arm, compare
 from medvcd_sdk.bench.workloads import decoding_arms, timed_generate
-from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.plugin.registry import make_method
 
 rehearsal = "--rehearse" in sys.argv
@@ -54,7 +54,7 @@ arms = partial(decoding_arms, wrapped, inputs, methods, new_tokens=new_tokens, b
 results = compare("against stock generate", arms(), model)
 
 # transformers compiles greedy steps by itself, but not those of beam search.
-static = Twin(model).model
+static = WeightSharingCopy(model).model
 wrapped.encodings.install(static)
 eager = static.forward
 step = eager if rehearsal else torch.compile(eager, mode="reduce-overhead")

@@ -30,7 +30,12 @@ def real_smolvlm():
     from medvcd_sdk.samples import DEMO_MODEL
 
     try:
-        return load(DEMO_MODEL, device_map="cpu", processor_kwargs={"do_image_splitting": False})
+        return load(
+            DEMO_MODEL,
+            device_map="cpu",
+            dtype="float32",
+            processor_kwargs={"do_image_splitting": False},
+        )
     except CheckpointError as error:
         if not isinstance(error.__cause__, OSError):
             raise

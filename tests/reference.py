@@ -121,13 +121,16 @@ class Reference:
     def read_steered(self, head, queries, key, value):
         method = self.method
         logits, weights = self.store(head, queries, key, value)
+        if self.step % method.refresh_every == 0 or method.calibrate_on == "logits":
+            head.sinks = head.received.softmax(-1)
         if self.step % method.refresh_every == 0:
             self.select(head, weights if method.rank_by == "weights" else logits)
         kept = [i for i in range(len(head.keys)) if i not in head.pruned]
         keys = torch.stack([head.keys[i] for i in kept] + [k for k, _, _ in head.merged])
         values = torch.stack([head.values[i] for i in kept] + [v for _, v, _ in head.merged])
         sizes = torch.tensor([1] * len(kept) + [size for _, _, size in head.merged])
-        sinks = torch.nn.functional.pad(head.received.softmax(-1)[:, kept], (0, len(head.merged)))
+        sinks = torch.nn.functional.pad(head.sinks, (0, len(head.keys) - head.sinks.shape[1]))
+        sinks = torch.nn.functional.pad(sinks[:, kept], (0, len(head.merged)))
         factor = 1 + method.beta - method.beta * sinks  # Eq. 7
         logits = queries @ keys.T
         mass = (logits * factor).exp() if method.calibrate_on == "logits" else logits.exp() * factor

@@ -83,6 +83,7 @@ LAYOUTS = (
 
 
 def native_geometry(adapter: Adapter, inputs: Inputs) -> list[Tile]:
+    """The pixels behind each visual token, for the layouts of transformers' own models."""
     model_type = adapter.model.config.model_type
     if model_type not in LAYOUTS:
         raise UnsupportedError(

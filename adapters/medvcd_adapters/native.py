@@ -14,6 +14,7 @@ _TOKEN_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_to
 
 
 def visual_token_ids(config: Any) -> list[int]:
+    """The ids that a config reserves for images and videos."""
     return [value for name in _TOKEN_IDS if isinstance(value := getattr(config, name, None), int)]
 
 
@@ -25,6 +26,8 @@ def _generates_from(model: Any, *arguments: str) -> bool:
 
 
 class NativeAdapter(TowerAdapter):
+    """What all adapters for transformers' own models share."""
+
     @property
     def ignores_padding(self) -> bool:
         # Kosmos counts padding in new tokens' positions; HunYuan numbers images across rows.

@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
 from medvcd_adapters.geometry import native_geometry
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import InputError, UnsupportedError
+from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.plugin.adapter import Adapter, Inputs
 from medvcd_sdk.plugin.geometry import Tile
 from medvcd_sdk.plugin.method import Need
@@ -107,7 +107,7 @@ class TowerAdapter(Adapter):
 
     def _on_patches(self, pixels: Tensor) -> Tensor:
         """The class token's attention in the last layer, averaged over heads: (tiles, patches)."""
-        tower = Twin(self.model.base_model.vision_tower).model
+        tower = WeightSharingCopy(self.model.base_model.vision_tower).model
         rows: list[Tensor] = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch._C._autograd import _enable_record_function
 
 from medvcd_sdk.errors import MedVCDError
 
@@ -19,6 +18,8 @@ COMPILED = ", compiled"
 
 
 class Outcome(NamedTuple):
+    """What one run of an arm produced."""
+
     tokens: int
     """New tokens, over all rows."""
     decoding_seconds: float | None = None
@@ -27,6 +28,8 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Arm:
+    """One way of doing the work, and its times so far."""
+
     name: str
     run: Callable[[], Outcome]
     warm_up: Callable[[], object] | None = None
@@ -38,6 +41,8 @@ class Arm:
 
 @dataclass(frozen=True)
 class Result:
+    """One arm's figures, against the first arm's."""
+
     work: str
     arm: str
     refused: str | None = None
@@ -58,6 +63,7 @@ class Result:
 
 
 def now() -> float:
+    """The clock, once every GPU has finished its work."""
     for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
         torch.cuda.synchronize(device)
     return time.perf_counter()
@@ -73,11 +79,11 @@ def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler chatters on stderr.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         # Millions of operator events would dwarf the allocations.
-        _enable_record_function(False)
+        torch._C._autograd._enable_record_function(False)
         try:
             run()
         finally:
-            _enable_record_function(True)
+            torch._C._autograd._enable_record_function(True)
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

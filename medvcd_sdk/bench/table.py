@@ -14,6 +14,7 @@ _COLUMNS = ("seconds", "tokens/s", "time", "range", "decoding", "to plain", "pea
 
 
 def machine(model: Any) -> dict[str, Any]:
+    """The hardware, precision and versions that the figures hold for."""
     cpu = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     on_gpu = model.device.type == "cuda"
     return {
@@ -55,6 +56,7 @@ def _row(result: Result) -> str:
 
 
 def render(setting: Mapping[str, Any], results: Sequence[Result]) -> str:
+    """A table for each piece of work, under a line that gives the setting."""
     lines = [", ".join(f"{name}: {value}" for name, value in setting.items() if value)]
     for work, group in groupby(results, lambda result: result.work):
         lines += ["", work, _line("", _COLUMNS), *map(_row, group)]

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from medvcd_sdk.bench.measuring import COMPILED, Arm, Outcome, now
-from medvcd_sdk.engine.encodings import EncodingCache
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.hf.copying import WeightSharingCopy
+from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.plugin.method import Method
 from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.model import VLM
@@ -32,6 +32,7 @@ def report_prompt(vlm: VLM, image: Any, tokens: int, rows: int = 1) -> dict[str,
 
 
 def timed_generate(model: Callable[[], Any], inputs: Mapping[str, Any], **search: Any) -> Outcome:
+    """Generate exactly `max_new_tokens`, noting when the first of them came."""
     stamps: list[float] = []
 
     def first_token(input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def decoding_arms(
     """A fixed number of new tokens. Every arm finds its image encoded, and reads its prompt."""
     encodings = wrapped.encodings = wrapped.encodings or EncodingCache(sys.maxsize)
     compiler = wrapped.compiler
-    stock = Twin(wrapped.unwrapped).model
+    stock = WeightSharingCopy(wrapped.unwrapped).model
     encodings.install(stock)
 
     def arm(name: str, model: Callable[[], Any], warm_up: int = 4) -> Arm:

@@ -70,7 +70,7 @@ def bench(
         chosen = _methods(methods, with_plain=bool(compile))
         questions = _rows(data, images, limit) if data else [Question(demo_image(), _QUESTION)]
         vlm = options.load_model(given, "plain")
-        chosen = [method.with_tokenizer(vlm.prompter.tokenizer) for method in chosen]
+        chosen = [method.with_prompter(vlm.prompter) for method in chosen]
         results = []
         for width in beams or ([1, 2] if work == "report" else [1]):
             search = "greedy" if width == 1 else f"{width} beams"

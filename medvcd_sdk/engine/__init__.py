@@ -1,1 +1,1 @@
-"""Runs a method inside transformers' own `generate`, on a twin of the model."""
+"""Steering: applies a method to one `generate` call. docs/architecture.md follows a call."""

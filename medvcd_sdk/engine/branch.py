@@ -1,27 +1,21 @@
 """A changed prompt with its own cache, decoded as extra rows of the same batch."""
 
-import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map
 
-from medvcd_sdk.engine.tokens import keep_tokens, media_of, real_tokens
+from medvcd_sdk.engine.tokens import keep_tokens, map_tokens, media_of, real_tokens
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Branch
 
-# Arguments of a decoder that hold a row for each visual token. Qwen3-VL and Granite, for instance,
-# feed the image in again after their first layers.
-_IMAGE_FEATURES = ("deepstack_visual_embeds", "deepstack_features", "image_embeds")
-
 
 def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that make `adapter.model`, a fresh twin, read the branch's prompt."""
+    """The arguments that make `adapter.model`, a fresh copy, read the branch's prompt."""
     media = media_of(adapter, inputs)
     if branch.distort:
         if "mm_encoder_outputs" in media:
@@ -35,11 +29,10 @@ def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> d
         for pixels in views:
             pixels.copy_(branch.distort(pixels))
     if branch.blank is not None:
-        _blank(adapter, adapter.visual_tokens(inputs), branch.blank)
+        adapter.blank(adapter.visual_tokens(inputs), branch.blank)
     if branch.without_image:
-        taken = inspect.signature(adapter.model.generate).parameters.get("pixel_values")
-        if taken and taken.default is taken.empty:
-            # BLIP's own `generate` insists on pixels, but with no placeholders they go nowhere.
+        if not adapter.generates_without_pixels:
+            # With no placeholders, they go nowhere.
             media = {}
         keep = real_tokens(inputs) & ~adapter.visual_tokens(inputs)
         width = int(keep.sum(1).max())
@@ -52,43 +45,45 @@ def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> d
         # The masked slots must not hold image placeholders either.
         ids = inputs["input_ids"]
         inputs["input_ids"] = ids.where(inputs["attention_mask"].bool(), ids[:, -1:])
+    return _with_inserted(adapter, inputs, branch.insert) if branch.insert else inputs
+
+
+def _with_inserted(adapter: Adapter, inputs: dict[str, Any], ids: Sequence[int]) -> dict[str, Any]:
+    """`ids` go after each row's last visual token, and are otherwise like its last token."""
+    visual, count = adapter.visual_tokens(inputs), len(ids)
+    places = torch.arange(visual.shape[1] + count, device=visual.device)
+    # A row without an image gets them before its last token.
+    start = (places[:-count] + 1).where(visual, 0).amax(1).where(visual.any(1), visual.shape[1] - 1)
+    offset = places - start.unsqueeze(1)
+    new = (offset >= 0) & (offset < count)
+    source = (places - count * (offset >= 0)).where(~new, -1)
+    rows = torch.arange(len(visual), device=visual.device).unsqueeze(1)
+    inputs = {name: value for name, value in inputs.items() if name != "position_ids"}
+    inputs = map_tokens(inputs, adapter.per_token_inputs, lambda value: value[rows, source])
+    inputs["input_ids"][new] = inputs["input_ids"].new_tensor(ids).repeat(len(visual))
     return inputs
-
-
-def _blank(adapter: Adapter, visual: Tensor, blank: Tensor) -> None:
-    def zeroed(where: Tensor, states: Tensor) -> Tensor:
-        return states.masked_fill(where.to(states.device).view(*states.shape[:-1], 1), 0)
-
-    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        given = [name for name in _IMAGE_FEATURES if kwargs.get(name) is not None]
-        for name in given:
-            kwargs[name] = tree_map(partial(zeroed, blank[visual]), kwargs[name])
-        if kwargs.get("inputs_embeds") is not None:
-            kwargs["inputs_embeds"] = zeroed(blank, kwargs["inputs_embeds"])
-        elif not given:
-            # Chameleon's decoder embeds the image itself.
-            adapter.layers[0].register_forward_pre_hook(
-                lambda _, args: (zeroed(blank, args[0]), *args[1:])
-            )
-        return args, kwargs
-
-    adapter.decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @dataclass(frozen=True)
 class BranchRows:
+    """Makes each step's arguments for both halves of the batch: the call's rows, then these."""
+
     inputs: dict[str, Any]
     """The branch's own arguments for the first decoding step."""
-    prompt_length: int
-    """Of the branch's prompt, which may be shorter than the call's."""
+    own_inputs: dict[str, Any]
+    """The call's, likewise."""
+    prompt_lengths: tuple[int, int]
+    """The call's and the branch's. In the cache, the shorter is padded on the left."""
     prefix: str
 
-    def join(self, inputs: dict[str, Any], step: int, length: int) -> dict[str, Any]:
-        """One step's arguments for both halves of the batch; the cache will hold `length`."""
+    def join(self, inputs: dict[str, Any], step: int) -> dict[str, Any]:
+        """The arguments for the pass that reads new token number `step`, counted from 1."""
         ids = inputs[f"{self.prefix}input_ids"]
         mask, positions = f"{self.prefix}attention_mask", f"{self.prefix}position_ids"
 
         def stack(mine: Any, theirs: Any) -> Any:
+            if isinstance(mine, Mapping) and isinstance(theirs, Mapping):  # An encoder's output.
+                return type(mine)(**{name: stack(mine[name], theirs[name]) for name in mine})
             if not isinstance(mine, Tensor) or not mine.ndim or len(mine) % len(ids):
                 return mine
             if isinstance(theirs, Tensor) and theirs.shape == mine.shape:
@@ -97,28 +92,36 @@ class BranchRows:
             return torch.cat([mine, mine]) if len(mine) == len(ids) else mine
 
         joined = {
-            name: tree_map(stack, value, self.inputs[name])
-            if name == "encoder_outputs"
-            else stack(value, None if name.endswith("_ids") else self.inputs.get(name))
+            name: stack(value, None if name.endswith("_ids") else self.inputs.get(name))
             for name, value in inputs.items()
         }
-        missing = length - step - self.prompt_length
-        if (mine := inputs.get(positions)) is not None:
-            theirs = self.inputs[positions][..., -1:].to(mine.device) + step - 1
-            joined[positions] = torch.cat([mine, theirs.expand_as(mine)], -2)
-        elif missing:
+        own, theirs = self.prompt_lengths
+        if (given := inputs.get(positions)) is not None:
+            # The two prompts' positions differ by as much at every step.
+            joined[positions] = torch.cat([given, given + self.shift.to(given.device)], -2)
+        elif own != theirs:
             if positions not in inputs:
                 raise UnsupportedError(
-                    "This model counts positions itself, so a prompt without the image cannot "
+                    "This model counts positions itself, so a prompt of another length cannot "
                     "share its batch. Choose a method that keeps the prompt's length."
                 )
-            # The model would count positions from the cache, where the branch is padded.
-            last = torch.full_like(ids, length - 1)
-            joined[positions] = torch.cat([last, last - missing])
-        mine, theirs = inputs.get(mask), self.inputs.get(mask)
-        if missing or mine is not None or theirs is not None:
-            ones = ids.new_ones(len(ids), length)
-            theirs = (ones if theirs is None else theirs.to(ones))[:, : self.prompt_length]
-            theirs = pad(pad(theirs, (missing, 0)), (0, step), value=1)
-            joined[mask] = torch.cat([ones if mine is None else mine.to(ones), theirs])
+            # The model would count positions from the cache, where one half is padded.
+            last = torch.full_like(ids, step - 1)
+            joined[positions] = torch.cat([last + own, last + theirs])
+        masks = inputs.get(mask), self.inputs.get(mask)
+        if own != theirs or any(each is not None for each in masks):
+            ones = ids.new_ones(len(ids), max(own, theirs) + step)
+            first, second = (ones if each is None else each.to(ones) for each in masks)
+            # Both halves have read the same new tokens, and taken the same ones back.
+            new = first[:, -step:]
+            prompts = first[:, :own], second[:, :theirs]
+            padded = [pad(each, (max(own, theirs) - each.shape[1], 0)) for each in prompts]
+            joined[mask] = torch.cat([torch.cat(padded), new.repeat(2, 1)], 1)
         return joined
+
+    @property
+    def shift(self) -> Tensor:
+        """How far the branch's positions are ahead of the call's."""
+        name = f"{self.prefix}position_ids"
+        shift: Tensor = self.inputs[name][..., -1:] - self.own_inputs[name][..., -1:]
+        return shift

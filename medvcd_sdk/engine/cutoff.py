@@ -1,62 +1,74 @@
-"""The last logits processor of every call: the plausibility cutoff, and the check for NaN."""
+"""The plausibility cutoff, which follows the caller's logits processors, and the check for NaN."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, RepetitionPenaltyLogitsProcessor
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from medvcd_sdk.errors import NumericalError
 from medvcd_sdk.ops.contrast import plausible
 from medvcd_sdk.plugin.method import Step
 
 
-class Cutoff(LogitsProcessor):
-    def __init__(self, plausibility: float, dtype: torch.dtype) -> None:
-        self.plausibility, self.dtype = plausibility, dtype
-        self.beams = False
-        self.active: Tensor | None = None
-        self.step: Step
-        self.scored: Tensor
+class Scored(NamedTuple):
+    """A step, and what the method made of it."""
 
-    def arrange(self, processors: list[Any]) -> list[Any]:
-        """A repetition penalty scales the contrasted scores, so it must follow the cutoff."""
-        if self.plausibility:
-            place = processors.index(self) + 1
-            processors[:place] = sorted(
-                processors[:place], key=lambda p: isinstance(p, RepetitionPenaltyLogitsProcessor)
-            )
-        return processors
+    step: Step
+    logits: Tensor
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._check_finite()
-        if not self.plausibility:
-            return scores
-        scored = self.scored.to(scores)
-        if self.beams:
-            scored = scored.log_softmax(-1)
-        # Judge the model's own logits with the caller's bans and biases applied to them, so that
-        # the best allowed token always remains.
-        logits = self.step.logits.to(scores)
-        judged = (logits + (scores - scored)).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
-        keep = plausible(judged, self.plausibility)
-        if self.active is not None:
-            keep |= ~self.active.to(keep.device).unsqueeze(1)
-        if self.beams:
-            # Beams add log-probabilities up, which dropped tokens must not go on weighing down.
-            counted = scored.where(keep | plausible(logits, self.plausibility), -torch.inf)
-            # This is `logsumexp`, in a third of its time.
-            mass = counted.amax(-1, keepdim=True) - counted.log_softmax(-1).amax(-1, keepdim=True)
-            scores = scores - mass
-        return scores.where(keep, -torch.inf)
+    def finite(self) -> Tensor:
+        """Whether no row overflowed or is NaN: a bool with no dimensions."""
+        parts = (self.step.logits, self.step.contrast, self.logits)
+        return torch.stack([p.amax(-1) for p in parts if p is not None]).isfinite().all()
 
-    def _check_finite(self) -> None:
-        parts = (self.step.logits, self.step.contrast, self.scored)
-        if torch.stack([part.amax(-1) for part in parts if part is not None]).isfinite().all():
-            return
-        remedy = (
-            "Load the model with dtype='bfloat16' or 'float32'; float16 is too narrow for it."
-            if self.dtype == torch.float16
-            else "Check the weights and the pixel values for NaN, or load with dtype='float32'."
-        )
-        raise NumericalError(f"The logits overflowed or are NaN in {self.dtype}. {remedy}")
+
+def around_cutoff(processors: Sequence[Any], plausibility: float) -> tuple[list[Any], list[Any]]:
+    """Those before it and after it. A repetition penalty scales the contrasted scores: after."""
+    late = [
+        p for p in processors if plausibility and isinstance(p, RepetitionPenaltyLogitsProcessor)
+    ]
+    return [p for p in processors if p not in late], late
+
+
+def cut_off(
+    scores: Tensor,
+    latest: Scored,
+    plausibility: float,
+    active: Tensor | None = None,
+    *,
+    beams: bool = False,
+) -> Tensor:
+    """`scores`, which processors made of `latest`, less the `active` rows' implausible tokens."""
+    if not plausibility:
+        return scores
+    scored = latest.logits.to(scores)
+    if beams:
+        scored = scored.log_softmax(-1)
+    # Judge the model's own logits with the caller's bans and biases applied to them, so that
+    # the best allowed token always remains.
+    logits = latest.step.logits.to(scores)
+    judged = (logits + (scores - scored)).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    keep = plausible(judged, plausibility)
+    if active is not None:
+        keep |= ~active.to(keep.device).unsqueeze(1)
+    if beams:
+        # Beams add log-probabilities up, which dropped tokens must not go on weighing down.
+        counted = scored.where(keep | plausible(logits, plausibility), -torch.inf)
+        # This is `logsumexp`, in a third of its time.
+        mass = counted.amax(-1, keepdim=True) - counted.log_softmax(-1).amax(-1, keepdim=True)
+        scores = scores - mass
+    return scores.where(keep, -torch.inf)
+
+
+def refuse_unless(finite: Tensor, dtype: torch.dtype) -> None:
+    """Raise NumericalError unless `finite`. On a GPU this waits for the device."""
+    if finite:
+        return
+    remedy = (
+        "Load the model with dtype='bfloat16' or 'float32'; float16 is too narrow for it."
+        if dtype == torch.float16
+        else "Check the weights and the pixel values for NaN, or load with dtype='float32'."
+    )
+    raise NumericalError(f"The logits overflowed or are NaN in {dtype}. {remedy}")

@@ -1,7 +1,7 @@
 """A method on a dual encoder, in one pass through its vision tower.
 
 The class token plays the newest token: the patches are its prompt, and a copy of it is the contrast
-row. Positions are in the embeddings already, so the layers may take the tokens in the tap's order.
+row. Positions are in the embeddings already, so the layers may take the tokens in any order.
 """
 
 from functools import partial
@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from medvcd_sdk.engine.cutoff import Cutoff
-from medvcd_sdk.engine.request import TAPPED
-from medvcd_sdk.engine.tap import Pass, Tap
+from medvcd_sdk.engine.attention import SteeredAttention
+from medvcd_sdk.engine.cutoff import Scored, cut_off, refuse_unless
+from medvcd_sdk.engine.passes import PromptPass
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.plugin.dual import DualAdapter
-from medvcd_sdk.plugin.method import Method, Need, Step
+from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need, Step
 
 _TEXTS_AT_ONCE = 64
 
 
-class Scores(NamedTuple):
+class Similarities(NamedTuple):
+    """How well each candidate text fits each image."""
+
     logits: Tensor
     """Under the method, before its cutoff: (images, candidates), float32 or wider."""
     best: Tensor
@@ -29,62 +31,66 @@ class Scores(NamedTuple):
 
 
 class _Steering:
-    """Hooks a twin's tower, whose output then has the contrast rows after the images' own."""
+    """Hooks a copy's tower, whose output then has the contrast rows after the images' own."""
 
     def __init__(self, adapter: DualAdapter, method: Method) -> None:
         self.adapter, self.method = adapter, method
-        self.row = method.contrast_row() if Need.CONTRAST_ROW in method.needs else None
-        self.tap = Tap(adapter, method, self.row)
-        self.stopped: Tensor | None = None
-        self.mask: Tensor
+        self.running: tuple[SteeredAttention, PromptPass, Tensor] | None = None
+        """Once the tower's first layer has shown how many patches there are."""
         for index, site in enumerate(adapter.sites):
             adapter.tap(site.module, partial(self._attend, index))
         layers = adapter.layers
         layers[0].register_forward_pre_hook(self._enter)
         layers[-1].register_forward_hook(self._leave)
-        if self.row and self.row.stop_layer and self.row.stop_layer < len(layers):
-            layers[self.row.stop_layer].register_forward_pre_hook(self._stop)
+        row = method.contrast_row() if Need.CONTRAST_ROW in method.needs else None
+        if row and row.stop_layer and row.stop_layer < len(layers):
+            layers[row.stop_layer].register_forward_pre_hook(self._stop)
 
     def _enter(self, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        tap, states = self.tap, args[0].roll(-1, 1)
+        states = args[0].roll(-1, 1)
         visual = self.adapter.visual_tokens({"hidden_states": args[0]}).roll(-1, 1)
         real = torch.ones_like(visual)
-        tap.start(visual, real, real[:, 0])
-        slot = torch.tensor(states.shape[1] - 1)
-        if self.row:
-            if self.row.stop_layer == 0:
-                seen = ~tap.shared.per_key["hidden"].unsqueeze(-1)
-                self.stopped = states.where(seen, torch.nan).nanmean(1)
+        attention = SteeredAttention(self.adapter, self.method, visual, real)
+        slot, length = states.shape[1] - 1, states.shape[1] + attention.queries - 1
+        now = PromptPass(slot=slot, length=length, real=real, **attention.schedule(0))
+        if attention.row:
+            if attention.row.stop_layer == 0:
+                seen = ~attention.shared.per_key["hidden"].unsqueeze(-1)
+                now.stopped_state = states.where(seen, torch.nan).nanmean(1)
             states = torch.cat([states, states[:, -1:]], 1)
-        length = states.shape[1]
-        self.mask = real.new_ones(1, 1, 1, length)
-        tap.resize(length)
-        tap.now = Pass(slot, length, self.method.refreshes(0), real)
+        attention.reserve(length)
+        # With no mask the engine would take the attention to be causal.
+        self.running = attention, now, real.new_ones(1, 1, 1, length)
         return (states, *args[1:])
 
     def _attend(
         self, index: int, query: Tensor, key: Tensor, value: Tensor, _: None, **options: Any
     ) -> tuple[Tensor, None]:
-        # With no mask the tap would take the attention to be causal.
-        return self.tap.attend(index, query, key, value, self.mask.to(key.device), **options)
+        assert self.running
+        attention, now, mask = self.running
+        return attention.attend(now, index, query, key, value, mask.to(key.device), **options)
 
     def _stop(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self.stopped = args[0][:, -1].clone()
+        assert self.running
+        self.running[1].stopped_state = args[0][:, -1].clone()
 
     def _leave(self, _: nn.Module, args: tuple[Tensor, ...], states: Tensor) -> Tensor:
-        if self.tap.now.taps != len(self.tap.sites):
+        assert self.running
+        attention, now = self.running[:2]
+        if now.sites_run != len(attention.sites):
             raise UnsupportedError(
                 "The vision tower ran without its usual attention, so the method cannot apply. "
                 "Undo whatever replaced its `forward`."
             )
-        rows = list(states[:, -self.tap.queries :].unbind(1))
-        if self.stopped is not None:
-            rows[1] = self.stopped.to(states)
+        rows = list(states[:, -attention.queries :].unbind(1))
+        if now.stopped_state is not None:
+            rows[1] = now.stopped_state.to(states)
         # Each is now a class token at index 0, which the model's own head reads.
         return torch.cat(rows).unsqueeze(1)
 
 
 def unit_length(features: Tensor) -> Tensor:
+    """Each row scaled to length 1, in float32 or wider."""
     return normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
 
 
@@ -96,7 +102,7 @@ def similarities(
     input_ids: Tensor,
     attention_mask: Tensor | None,
 ) -> Step:
-    """Each image's logits for every candidate, and its contrast row's. `adapter` is a twin's."""
+    """Each image's logits for every candidate, and its contrast row's. `adapter` is a copy's."""
     for name, value, ndim in (("pixel_values", pixel_values, 4), ("input_ids", input_ids, 2)):
         if not isinstance(value, Tensor) or value.ndim != ndim or not len(value):
             raise InputError(
@@ -104,7 +110,7 @@ def similarities(
                 "The model's processor, or its transform and tokenizer, makes one."
             )
     adapter.model.eval()  # open_clip hands its models over with dropout on.
-    if method.needs & TAPPED:
+    if method.needs & ATTENTION_NEEDS:
         _Steering(adapter, method)
     images = unit_length(adapter.image_features(pixel_values))
     texts = []
@@ -117,7 +123,8 @@ def similarities(
     return Step(torch.tensor(0), own, contrast[0] if contrast else None, None)
 
 
-def decide(method: Method, step: Step, dtype: torch.dtype) -> Scores:
-    cutoff = Cutoff(method.cutoff, dtype)
-    cutoff.step, cutoff.scored = step, method.score(step)
-    return Scores(cutoff.scored, cutoff(step.index, cutoff.scored).argmax(-1))
+def decide(method: Method, step: Step, dtype: torch.dtype) -> Similarities:
+    """The method's logits for `step`, and the best candidate that passes its cutoff."""
+    scored = Scored(step, method.score(step))
+    refuse_unless(scored.finite(), dtype)
+    return Similarities(scored.logits, cut_off(scored.logits, scored, method.cutoff).argmax(-1))

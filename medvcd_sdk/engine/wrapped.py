@@ -2,50 +2,37 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
-from copy import copy
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, NoReturn, Self, TypeVar
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from medvcd_sdk.engine.call import Call, Setup, read_prompt
-from medvcd_sdk.engine.compiler import Compiler
-from medvcd_sdk.engine.decoding import Observer
-from medvcd_sdk.engine.dual import Scores, decide, similarities
-from medvcd_sdk.engine.encodings import EncodingCache
-from medvcd_sdk.engine.request import check_model
-from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.engine.dual import Similarities, decide, similarities
+from medvcd_sdk.engine.generation import Observer, Setup, adapter_for, generate, read_prompt
+from medvcd_sdk.engine.plan import Speed
+from medvcd_sdk.engine.refusals import check_model
 from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.hf.copying import WeightSharingCopy, core_of
+from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.dual import NO_DECODER, NO_TEXT, DualAdapter
 from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
+from medvcd_sdk.plugin.review import Reviewer
+
+if TYPE_CHECKING:
+    from medvcd_sdk.speed import Compiler
+
+_speed: Any = find_spec("medvcd_sdk.speed") and import_module("medvcd_sdk.speed")
 
 AdapterSpec = str | type[Adapter] | Adapter | None
-Located = TypeVar("Located", bound=Adapter)
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
-# Recording a CUDA graph fails if another thread synchronises the device meanwhile.
+# Calls share recorded graphs, and recording fails if another thread waits for the device meanwhile.
 _CUDA_GRAPHS = threading.RLock()
-
-
-def _core(model: Any) -> Any:
-    """The model inside `torch.compile`'s wrapper and PEFT's."""
-    model = model._modules.get("_orig_mod", model)
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
-
-
-def _adapt(adapter: Located, encodings: EncodingCache | None, twin: Twin) -> Located:
-    located = copy(adapter)
-    for name in list(vars(located)):
-        if isinstance(getattr(type(located), name, None), cached_property):
-            del vars(located)[name]
-    located.model = _core(twin.model)
-    if encodings is not None:
-        encodings.install(located.model)
-    return located
 
 
 class Wrapped(nn.Module):
@@ -56,7 +43,7 @@ class Wrapped(nn.Module):
         model: nn.Module,
         method: Method,
         adapter: Adapter,
-        compiler: Compiler | None = None,
+        compiler: "Compiler | None" = None,
         encodings: EncodingCache | None = None,
     ) -> None:
         super().__init__()
@@ -85,9 +72,11 @@ class Wrapped(nn.Module):
         return self.unwrapped(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The bare model's."""
         return self.unwrapped.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load into the bare model."""
         return self.unwrapped.load_state_dict(*args, **kwargs)
 
     def with_method(self, method: MethodSpec, **options: Any) -> Self:
@@ -98,17 +87,24 @@ class Wrapped(nn.Module):
     def _setup(self) -> Setup:
         if self.compiler:
             self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
-        encodings = self.encodings
-        if encodings is None and (self.method.needs or self.compiler):
-            # For this call alone. It encodes quicker, and a branch may read the same pixels again.
-            encodings = EncodingCache(sys.maxsize)
-        adapt = partial(_adapt, self.adapter, encodings)
-        return Setup(self.unwrapped, adapt, self.method, self.compiler)
+        needs, encodings, speed = self.method.needs, self.encodings, None
+        if needs or self.compiler or encodings is not None:
+            speed = _speed.Quick(self.compiler) if _speed else Speed()
+        if encodings is None and needs & {Need.BRANCH, Need.HIDDEN_STATES}:
+            encodings = EncodingCache(sys.maxsize)  # This call may read the same pixels again.
+        return Setup(self.unwrapped, self.adapter, encodings, speed)
 
-    def generate(self, *args: Any, on_step: Observer | None = None, **kwargs: Any) -> Any:
+    def generate(
+        self,
+        *args: Any,
+        on_step: Observer | None = None,
+        on_review: Callable[[Reviewer], None] | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """transformers' `generate` under the method.
 
         `on_step` is called with each Step and the method's logits for it, before any cutoff.
+        `on_review` is handed the call's Reviewer, if the method has one.
         """
         if len(args) > len(_POSITIONAL):
             raise OptionError(f"Pass the arguments after `{_POSITIONAL[-1]}` by name.")
@@ -122,10 +118,9 @@ class Wrapped(nn.Module):
         for name, value in self.method.generation_defaults.items():
             if getattr(kwargs.get("generation_config"), name, None) is None:
                 kwargs.setdefault(name, value)
-        setup = replace(self._setup(), observe=on_step)
         alone = _CUDA_GRAPHS if self.compiler and self.device.type == "cuda" else nullcontext()
-        with alone, Call(setup) as call:
-            return call.generate(kwargs)
+        with alone:
+            return generate(self._setup(), self.method, kwargs, on_step, on_review)
 
     def prefill(self, **inputs: Any) -> Any:
         """A `cache` for prompts that start with all but the last of these tokens."""
@@ -158,14 +153,14 @@ class WrappedDual(Wrapped):
     adapter: DualAdapter
 
     def __init__(self, model: nn.Module, method: Method, adapter: Adapter, *rest: Any) -> None:
-        super().__init__(model, method, adapter, *rest)
         if Need.EARLY_LOGITS in method.needs:
             raise UnsupportedError(f"{method.name} needs {Need.EARLY_LOGITS.value}: {NO_DECODER}.")
+        super().__init__(model, method, adapter, *rest)
         method.check(len(adapter.layers), GenerationConfig(num_beams=1, do_sample=False))
 
     def score(
         self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor | None = None
-    ) -> Scores:
+    ) -> Similarities:
         """Every preprocessed image against every tokenised candidate, under the method."""
         return self.decide(self.similarities(pixel_values, input_ids, attention_mask))
 
@@ -173,18 +168,16 @@ class WrappedDual(Wrapped):
         self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor | None = None
     ) -> Step:
         """The first half of `score`: the class token's logits, and the contrast row's."""
-        twin = Twin(self.unwrapped)
-        try:
-            adapter = _adapt(self.adapter, None, twin)
+        with WeightSharingCopy(self.unwrapped) as copied:
+            adapter = adapter_for(copied, self.adapter)
             return similarities(adapter, self.method, pixel_values, input_ids, attention_mask)
-        finally:
-            twin.release()
 
-    def decide(self, step: Step) -> Scores:
+    def decide(self, step: Step) -> Similarities:
         """The second half: the method's logits, and the best candidate that passes its cutoff."""
         return decide(self.method, step, next(self.parameters()).dtype)
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: a dual encoder writes no text."""
         raise UnsupportedError(NO_TEXT)
 
     prefill = generate
@@ -218,9 +211,11 @@ def wrap(
             "For a name or a folder, use `medvcd_sdk.load`."
         )
     if not isinstance(adapter, Adapter):
-        adapter = find_adapter(_core(model), adapter)(_core(model))
+        adapter = find_adapter(core_of(model), adapter)(core_of(model))
     if isinstance(adapter, DualAdapter):
         if compile:
             raise OptionError("compile=True speeds up decoding steps; a dual encoder has none.")
         return WrappedDual(model, chosen, adapter)
-    return Wrapped(model, chosen, adapter, Compiler() if compile else None)
+    if compile and not _speed:
+        raise UnsupportedError("compile=True needs medvcd_sdk.speed, which is not installed.")
+    return Wrapped(model, chosen, adapter, _speed.Compiler() if compile else None)

@@ -4,6 +4,7 @@ The answer itself is found untouched, so recording cannot change it. Whatever se
 replay has one row, and that row is the winning beam.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,13 +14,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from medvcd_sdk.engine.wrapped import Wrapped
-from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need
+from medvcd_sdk.plugin.attention import Attention, Bias, Mix, PromptAttention
+from medvcd_sdk.plugin.method import Branch, ContrastRow, Method, Need, Reading, States
 from medvcd_sdk.vlm.answer import Answer
 from medvcd_sdk.vlm.generating import forced
 from medvcd_sdk.vlm.replies import Replier
 from medvcd_sdk.vlm.text import Conversation
 
 Floats = NDArray[np.float32]
+_STEERING = {Need.HISTORY, Need.BIAS, Need.PROMPT_ATTENTION, Need.HIDDEN_STATES}
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +49,7 @@ class _Log:
     def add(self, attention: Attention, weights: Tensor) -> None:
         assert attention.visual is not None
         visible = attention.visible[0, 0]
-        kept = (attention.per_key("pruned")[0] == 0).float().mean(0) * visible
+        kept = (weights[0] > 0).float().mean((0, 1)) * visible
         rows = torch.stack([weights[0].mean((0, 1)).float(), kept, visible.float()])
         if attention.cross:
             self.visual = attention.visual[0, 0, visible].cpu()
@@ -68,7 +71,7 @@ class _Log:
 
 @dataclass(frozen=True, kw_only=True)
 class _Recorder(Method):
-    """Attends as `method` does. No part of a method but `attend` affects a forced token's cache."""
+    """Steers the model as `method` does. Its scores do not matter to tokens that are forced."""
 
     name = "explain"
 
@@ -78,19 +81,32 @@ class _Recorder(Method):
 
     @property
     def needs(self) -> frozenset[Need]:
-        needs = frozenset({Need.ATTENTION}) | self.method.needs & {Need.HISTORY}
+        needs = frozenset({Need.ATTENTION}) | self.method.needs & _STEERING
         return needs | {Need.CONTRAST_ROW} if self.row else needs
 
     def refreshes(self, step: int) -> bool:
         return self.method.refreshes(step)
+
+    def attention_bias(self, attention: Attention) -> Bias:
+        return self.method.attention_bias(attention)
+
+    def attend_prompt(self, attention: PromptAttention) -> Tensor:
+        steers = self.method.steers_layer(attention.layer)
+        return self.method.attend_prompt(attention) if steers else attention.logits
+
+    def study_prompt(self, read: Callable[[Branch], Reading]) -> Mapping[str, Tensor]:
+        return self.method.study_prompt(read)
+
+    def edit_states(self, states: States) -> Tensor:
+        return self.method.edit_states(states)
 
     def contrast_row(self) -> ContrastRow:
         assert self.row is not None
         return self.row
 
     def attend(self, attention: Attention) -> Mix:
-        steers = Need.ATTENTION in self.method.needs
-        mix = self.method.attend(attention) if steers else Mix(attention.weights)
+        steers = Need.ATTENTION in self.method.needs and self.method.steers_layer(attention.layer)
+        mix = Mix(*self.method.attend(attention)[:2]) if steers else super().attend(attention)
         if attention.visual is not None:
             self.log.add(attention, mix.weights)
         return mix

@@ -18,6 +18,7 @@ from medvcd_sdk.plugin.method import Method
 
 @hookimpl
 def medvcd_register_methods(register: Callable[[type[Method]], None]) -> None:
+    """Register each built-in method."""
     baselines = (VCD, DoLa, OPERA, AvisC, M3ID, DAMRO, PAI)
     for method in (Plain, MedVCD, MedVCDPaper, *baselines, CutoffOnly, YesBias):
         register(method)

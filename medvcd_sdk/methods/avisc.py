@@ -38,6 +38,9 @@ class AvisC(Contrastive):
         self.require("layer_share", 0, 1)
         self.require("deviations", 0)
 
+    def steers_layer(self, layer: int) -> bool:
+        return False  # It only reads the prompt's attention.
+
     def branch(self, prompt: Prompt) -> Branch:
         blank = prompt.visual.clone()
         attention = torch.stack([layer.to(blank.device) for layer in prompt.attention], 1)

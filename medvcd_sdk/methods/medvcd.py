@@ -10,14 +10,12 @@ from torch import Tensor
 
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.ops import MASKED
-from medvcd_sdk.ops.calibration import calibrate, sink_weights
-from medvcd_sdk.ops.clustering import NEIGHBOURS, density_peaks, merge_shares, rows_of
+from medvcd_sdk.ops.calibration import calibration, sink_weights
+from medvcd_sdk.ops.clustering import density_peaks, merge_shares, rows_of
 from medvcd_sdk.ops.contrast import contrast, random_subset
-from medvcd_sdk.ops.selection import least_salient, most_pruned, vats_scores, visual_saliency
-from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need, Step
-
-# A compiled selection holds the distances between all its pruned keys at once.
-_MOST_COMPILED = 512
+from medvcd_sdk.ops.selection import least_salient, vats_scores, visual_saliency
+from medvcd_sdk.plugin.attention import Attention, Bias, ExtraKeys, Mix, mix_with_bias
+from medvcd_sdk.plugin.method import ContrastRow, Method, Need, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +38,7 @@ class MedVCD(Method):
     stop_layer: int | None = None
     """Layers that the contrast row passes: None is all, 0 the pooled embeddings."""
     refresh_every: int = 32
-    """Steps between selections. The paper's is 1."""
+    """Steps between selections, at which SAC's sinks are renewed too. The paper's is 1."""
     seed: int = 0
     clusters: int = 8
     """Slots that the pruned keys of each head merge into. 0 drops them."""
@@ -67,7 +65,11 @@ class MedVCD(Method):
     def needs(self) -> frozenset[Need]:
         needs = {Need.CONTRAST_ROW} if self.alpha else set()
         if self.beta or self.keep_ratio < 1:
-            needs |= {Need.ATTENTION, Need.HISTORY}
+            needs |= {Need.BIAS, Need.HISTORY}
+        # Scaling the logits is no bias, so that form writes out the weights at every step.
+        scales = self.beta and self.calibrate_on == "logits"
+        if scales or type(self).attend is not MedVCD.attend:
+            needs.add(Need.ATTENTION)
         return frozenset(needs)
 
     @property
@@ -79,13 +81,14 @@ class MedVCD(Method):
         return [part for part in on if on[part]]
 
     def refreshes(self, step: int) -> bool:
-        return self.keep_ratio < 1 and step % self.refresh_every == 0
+        return Need.BIAS in self.needs and step % self.refresh_every == 0
 
     def compiles_refresh(self, keys: int) -> bool:
-        if type(self).attend is not MedVCD.attend or type(self)._select is not MedVCD._select:
-            return False  # A subclass's own code may read values.
-        pruned = most_pruned(keys, self.keep_ratio)
-        return max(self.clusters, NEIGHBOURS) < pruned <= _MOST_COMPILED
+        # A subclass's own code may read values.
+        return (
+            type(self).attend is MedVCD.attend
+            and type(self).attention_bias is MedVCD.attention_bias
+        )
 
     def contrast_row(self) -> ContrastRow:
         hide = partial(random_subset, ratio=self.mask_ratio, seed=self.seed)
@@ -97,31 +100,23 @@ class MedVCD(Method):
         return contrast(step.logits, step.contrast, self.alpha)
 
     def attend(self, attention: Attention) -> Mix:
+        if not self.beta or self.calibrate_on == "weights":
+            return super().attend(attention)
         assert attention.received is not None
-        logits, memory = attention.logits, attention.memory
-        on_logits = self.calibrate_on == "logits"
-        if self.beta:
-            sinks = sink_weights(attention.received, attention.mask)
-            logits = calibrate(logits, sinks, self.beta, on_logits=on_logits)
-        if self.keep_ratio == 1 or attention.visual is None:
-            return Mix(logits.softmax(-1))
-        if attention.refresh:
-            self._select(attention)
-        logits = logits + attention.per_key("pruned").unsqueeze(2)
-        if not self.clusters:
-            return Mix(logits.softmax(-1))
-        merged = attention.logits_for(memory["keys"])
-        if attention.position_bias is not None:
-            merged = merged + memory["position_bias"]
-        # A merged slot is no sink, and counts for as many keys as it holds.
-        merged = calibrate(merged, 0.0, self.beta, on_logits=on_logits) + memory["log_size"]
-        weights = torch.cat([logits, merged], -1).softmax(-1)
-        keys = logits.shape[-1]
-        return Mix(weights[..., :keys], weights[..., keys:] @ memory["values"])
+        factors = calibration(sink_weights(attention.received, attention.mask), self.beta)
+        return mix_with_bias(attention, self.attention_bias, attention.logits * factors)
 
-    def _select(self, attention: Attention) -> None:
-        """Choose the keys to prune until the next refresh, and merge them."""
+    def attention_bias(self, attention: Attention) -> Bias:
+        """SAC's factors as logarithms, and VATS' pruned keys as a mask, with their merged slots."""
         assert attention.received is not None
+        if self.beta and self.calibrate_on == "weights":
+            # Relative to a key that is no sink, as the merged slots and all later keys are not.
+            sinks = sink_weights(attention.received, attention.mask)
+            logits = (sinks * (-self.beta / (1 + self.beta))).log1p_()
+        else:
+            logits = torch.zeros_like(attention.logits)
+        if self.keep_ratio == 1 or attention.visual is None:
+            return Bias(logits)
         # Cross-attention keys attend to nothing; the attention that they receive stands in.
         seen = attention.received.mean(2) if attention.to_image is None else attention.to_image
         scores = vats_scores(
@@ -130,23 +125,28 @@ class MedVCD(Method):
             self.saliency_weight,
         )
         index, valid = least_salient(scores, attention.visible, attention.own, self.keep_ratio)
-        penalty = (valid * MASKED).to(scores.dtype).expand_as(index)
-        attention.per_key("pruned").zero_().scatter_(-1, index, penalty)
-        if not self.clusters:
-            return
+        pruned = index.unsqueeze(2).expand(-1, -1, logits.shape[2], -1)
+        logits.scatter_add_(-1, pruned, (valid.to(logits) * MASKED).unsqueeze(2).expand_as(pruned))
+        return Bias(
+            logits, self._merged(attention, scores, index, valid) if self.clusters else None
+        )
+
+    def _merged(
+        self, attention: Attention, scores: Tensor, index: Tensor, valid: Tensor
+    ) -> ExtraKeys:
+        """The pruned keys, clustered. A slot counts for as many keys as it holds."""
         keys, values = (
-            rows_of(states, index).to(scores.dtype) for states in (attention.keys, attention.values)
+            rows_of(each, index).to(scores) for each in (attention.keys, attention.values)
         )
         members = density_peaks(keys, valid, self.clusters)
         shares = merge_shares(members, scores.gather(-1, index).where(valid, 0))
-        attention.memory.update(
-            keys=shares @ keys,
-            values=shares @ values,
-            log_size=members.sum(-1, dtype=scores.dtype).log().clamp(min=MASKED).unsqueeze(2),
-        )
+        bias = members.sum(-1, dtype=scores.dtype).log().clamp(min=MASKED).unsqueeze(2)
+        keys, values = shares @ keys, shares @ values
+        factor = calibration(0.0, self.beta) if self.calibrate_on == "logits" else 1
         if attention.position_bias is not None:
-            bias = attention.position_bias.take_along_dim(index.unsqueeze(2), -1)
-            attention.memory["position_bias"] = bias.to(scores.dtype) @ shares.mT
+            by_position = attention.position_bias.take_along_dim(index.unsqueeze(2), -1)
+            bias = bias + factor * by_position.to(scores) @ shares.mT
+        return ExtraKeys(keys if factor == 1 else keys * factor, values, bias)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,9 @@ class PAI(Method):
                 f"boost. Pass at most {depth - 1}."
             )
 
+    def steers_layer(self, layer: int) -> bool:
+        return layer >= self.start_layer
+
     def attend(self, attention: Attention) -> Mix:
         if attention.layer < self.start_layer or attention.visual is None:
             return Mix(attention.weights)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 NEIGHBOURS = 5
 # Distances are taken a block of points at a time, so that memory grows linearly.
-_BLOCK = 128
+_BLOCK = 256
 
 
 def rows_of(points: Tensor, index: Tensor) -> Tensor:
@@ -14,8 +14,6 @@ def rows_of(points: Tensor, index: Tensor) -> Tensor:
 
 
 def _blocks(count: int) -> list[slice]:
-    if isinstance(count, torch.SymInt):  # A compiled graph cannot loop over a size that varies.
-        return [slice(0, count)]
     return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
 
 

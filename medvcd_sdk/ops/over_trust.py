@@ -36,4 +36,5 @@ def penalise(scores: Tensor, penalties: Tensor) -> Tensor:
 
 
 def renormalise(scores: Tensor) -> Tensor:
+    """Scores as log-probabilities again, after some were changed or banned."""
     return scores.log_softmax(-1).where(scores.isfinite(), -torch.inf)

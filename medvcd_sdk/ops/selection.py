@@ -32,13 +32,6 @@ def share_of(count: Tensor, ratio: float) -> Tensor:
     return (count * exact.numerator + (exact.denominator - 1)) // exact.denominator
 
 
-def most_pruned(keys: int, keep_ratio: float) -> int:
-    """How many indices `least_salient` returns. It is never none."""
-    pruned = 1 - _fraction(keep_ratio)
-    # In this form the compiler can prove it positive.
-    return min(keys, keys * pruned.numerator // pruned.denominator + 1)
-
-
 def least_salient(
     scores: Tensor, visible: Tensor, protected: Tensor, keep_ratio: float
 ) -> tuple[Tensor, Tensor]:
@@ -49,6 +42,7 @@ def least_salient(
     """
     count = visible.sum(-1, keepdim=True)
     to_prune = count - share_of(count, keep_ratio).clamp(min=1)
-    most = most_pruned(scores.shape[-1], keep_ratio)
+    keys = scores.shape[-1]
+    most = min(keys, int(keys * (1 - _fraction(keep_ratio))) + 1)
     order = scores.masked_fill(~visible | protected, torch.inf).argsort(dim=-1, stable=True)
     return order[..., :most], torch.arange(most, device=scores.device) < to_prune

@@ -1,18 +1,18 @@
 """The contract for telling the engine where a model keeps its image and its attention."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.hf.routing import route_attention
 from medvcd_sdk.plugin.geometry import Tile
 from medvcd_sdk.plugin.inspection import (
     compresses_keys,
@@ -22,18 +22,16 @@ from medvcd_sdk.plugin.inspection import (
     takes_cache,
     uses_attention_interface,
 )
-from medvcd_sdk.plugin.method import Need
+from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Need
+from medvcd_sdk.store import map_tensors
 
 Inputs = Mapping[str, Any]
 Attend = Callable[..., tuple[Tensor, None]]
 """(query, key, value, mask, scaling=) to (output, None), shaped as in transformers' interface."""
 
-_TAP = "medvcd_tap"
+_IN_PROMPT = (Need.IMAGE_IN_PROMPT, Need.PROMPT_ATTENTION, Need.REVIEW)
+_FINAL_NORM = re.compile(r"(final_|embedding_)?(layer_?)?norm|ln_f")
 _CROSS = re.compile(r"cross_?at|encoder_(decoder_)?at|encdec", re.IGNORECASE)
-
-
-def _tapped(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return module.medvcd_attend(*args, **kwargs)
 
 
 def _seeing_ahead(
@@ -62,10 +60,11 @@ class Site:
 class Adapter(ABC):
     """Locates things in one model. For a transformers decoder, only two methods need writing.
 
-    `model` is a private twin of the user's, made for one call, so an adapter may hook it freely.
+    `model` is a copy of the user's that shares its weights and lasts one call. Hook it freely.
     """
 
     name: ClassVar[str]
+    """What users call it."""
     priority: ClassVar[int] = 0
     """Of the adapters that match a model, the highest wins. Built-in ones are below zero."""
 
@@ -82,6 +81,17 @@ class Adapter(ABC):
         "image_embeds_position_mask",
     )
     """The arguments that are (batch, tokens, ...), which the engine pads, cuts and extends."""
+
+    image_feature_inputs: ClassVar[Sequence[str]] = (
+        "deepstack_visual_embeds",
+        "deepstack_features",
+        "image_embeds",
+    )
+    """The decoder's arguments that hold a row for each visual token. Qwen3-VL and Granite, for
+    instance, feed the image in again after their first layers."""
+
+    prompt_attributes: ClassVar[Sequence[str]] = ("rope_deltas",)
+    """Tensors that reading a prompt leaves on the model, and that no decoding step reads."""
 
     prompt_input = "input_ids"
     """The argument without which the visual tokens cannot be found."""
@@ -108,21 +118,31 @@ class Adapter(ABC):
             return "its adapter exposes no class token that maps onto the visual tokens"
         if need is Need.PIXELS and type(self).pixels is Adapter.pixels:
             return "its adapter does not say where they are"
-        if need is Need.IMAGE_IN_PROMPT and self.image_in_cross_attention:
+        if need in _IN_PROMPT and self.image_in_cross_attention:
             return "its image enters through cross-attention"
-        if need is Need.REWIND and self.mixers:
+        if need in (Need.REWIND, Need.REVIEW) and self.mixers:
             return "its recurrent layers cannot be rewound"
         config = self.model.config
-        if need is Need.EARLY_LOGITS and has_residual_streams(config):
+        if need is Need.REVIEW and (reason := self._no_side_questions):
+            return reason
+        if need in (Need.EARLY_LOGITS, Need.HIDDEN_STATES) and has_residual_streams(config):
             return "its layers pass on several residual streams, which the head cannot read"
-        if need in (Need.BRANCH, Need.REWIND) and compresses_keys(config):
+        if need in (Need.BRANCH, Need.REWIND, Need.REVIEW) and compresses_keys(config):
             return "its cache holds compressed keys, which can be neither joined nor cut"
-        if need in (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW) and self._untappable:
+        if need in ATTENTION_NEEDS and self._untappable:
             return self._untappable
         if config.is_encoder_decoder and self.sites and not self.image_in_cross_attention:
             return "its decoder merges cross-attention into self-attention"
         if state := self._private_state:
             return f"it carries {state} from step to step, which the engine cannot follow"
+        return None
+
+    @cached_property
+    def _no_side_questions(self) -> str | None:
+        if self.model.config.model_type in ("paligemma", "paligemma2"):
+            return "its image's tokens see the question, so no other can share them"
+        if "position_ids" not in inspect.signature(self.model.forward).parameters:
+            return "it counts positions itself, so no token can be taken back"
         return None
 
     @cached_property
@@ -153,6 +173,18 @@ class Adapter(ABC):
         """What turns the decoder's states into logits."""
         owners = (m for m in self.model.modules() if hasattr(m, "get_output_embeddings"))
         return next(head for m in owners if (head := m.get_output_embeddings()) is not None)
+
+    @cached_property
+    def final_norm(self) -> nn.Module:
+        """The norm between the last layer and the head."""
+        within = {id(module) for layer in self.layers for module in layer.modules()}
+        for path, module in reversed(list(self.decoder.named_modules())):
+            if id(module) not in within and _FINAL_NORM.fullmatch(path.rpartition(".")[2]):
+                return module  # type: ignore[no-any-return]
+        raise UnsupportedError(
+            f"{type(self.model).__name__} has no final norm under a usual name. "
+            "Give its adapter a `final_norm` property."
+        )
 
     @cached_property
     def layers(self) -> Sequence[nn.Module]:
@@ -199,7 +231,53 @@ class Adapter(ABC):
 
     @property
     def image_in_cross_attention(self) -> bool:
+        """Whether the text reads the image through cross-attention, not as tokens of the prompt."""
         return any(site.cross for site in self.sites)
+
+    @property
+    def image_cache_layers(self) -> set[int]:
+        """The cache's layers that hold the image's keys and no text, as some of Mllama's do."""
+        return {s.layer for s in self.sites} - {s.layer for s in self.sites if not s.cross}
+
+    @property
+    def takes_pixels_each_call(self) -> bool:
+        """Whether `generate` embeds the whole prompt itself, as BLIP's and InstructBLIP's do."""
+        return "pixel_values" in inspect.signature(self.model.generate).parameters
+
+    @property
+    def generates_without_pixels(self) -> bool:
+        """False if `generate` insists on pixels even for a prompt with no place for them."""
+        taken = inspect.signature(self.model.generate).parameters.get("pixel_values")
+        return not taken or taken.default is not taken.empty
+
+    def reading_every_token(self, inputs: Inputs) -> dict[str, Any]:
+        """`forward`'s arguments for a prompt, such that every layer reads all of it."""
+        # Gemma 4 spares its last layers the prompt, unless the logits to keep are named by index.
+        kept = inputs.get("logits_to_keep")
+        if kept and "logits_to_keep" in inspect.signature(self.decoder.forward).parameters:
+            return {**inputs, "logits_to_keep": torch.arange(-kept, 0)}
+        return dict(inputs)
+
+    def blank(self, visual: Tensor, blank: Tensor) -> None:
+        """Make the model read zeros for the `blank` ones of its `visual` tokens: (batch, keys)."""
+
+        def zeroed(where: Tensor, states: Tensor) -> Tensor:
+            return states.masked_fill(where.to(states.device).view(*states.shape[:-1], 1), 0)
+
+        def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            given = [name for name in self.image_feature_inputs if kwargs.get(name) is not None]
+            for name in given:
+                kwargs[name] = map_tensors(partial(zeroed, blank[visual]), kwargs[name])
+            if kwargs.get("inputs_embeds") is not None:
+                kwargs["inputs_embeds"] = zeroed(blank, kwargs["inputs_embeds"])
+            elif not given:
+                # Chameleon's decoder embeds the image itself.
+                self.layers[0].register_forward_pre_hook(
+                    lambda _, args: (zeroed(blank, args[0]), *args[1:])
+                )
+            return args, kwargs
+
+        self.decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
     @property
     def ignores_padding(self) -> bool:
@@ -208,14 +286,10 @@ class Adapter(ABC):
 
     def tap(self, module: Any, attend: Attend) -> None:
         """Make an attention module compute its attention with `attend`."""
-        AttentionInterface.register(_TAP, _tapped)
-        module.config = copy(module.config)
-        # The public setter would also reach into sub-configs, which the user's model shares.
-        module.config._attn_implementation_internal = _TAP
         ahead = not getattr(module, "is_causal", True) and any(
             site.module is module and not site.cross for site in self.sites
         )
-        module.medvcd_attend = partial(_seeing_ahead, attend) if ahead else attend
+        route_attention(module, partial(_seeing_ahead, attend) if ahead else attend)
 
     def pixels(self, inputs: Inputs) -> list[Tensor]:
         """Views into `inputs`, one for each image or tile, without any padding."""

@@ -18,7 +18,7 @@ TEMPLATE = "{question} {choice}"
 NO_TEXT = "A dual encoder writes no text. Give it candidates: `ask(..., choices=[...])` or `score`."
 NO_DECODER = "a dual encoder has no decoder and no vocabulary, only similarities to candidates"
 # Early logits serve a contrast row that stops early, and no method of their own.
-_IN_THE_TOWER = (Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW, Need.EARLY_LOGITS)
+_IN_THE_TOWER = (Need.ATTENTION, Need.BIAS, Need.HISTORY, Need.CONTRAST_ROW, Need.EARLY_LOGITS)
 
 
 class DualAdapter(Adapter):
@@ -46,6 +46,7 @@ class DualAdapter(Adapter):
         return 0
 
     def logits(self, cosines: Tensor) -> Tensor:
+        """The model's logits for these cosine similarities, of any shape."""
         scaled: Tensor = cosines * self.model.logit_scale.to(cosines).exp()
         bias = getattr(self.model, "logit_bias", None)
         return scaled if bias is None else scaled + bias.to(cosines)

@@ -23,11 +23,13 @@ def _signature(forward: Callable[..., Any]) -> inspect.Signature:
 
 
 def uses_attention_interface(module: nn.Module) -> bool:
+    """Whether the module looks its attention function up in transformers' registry."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
 def takes_cache(module: nn.Module) -> bool:
+    """Whether the module's `forward` has a cache argument."""
     return not {"cache", "cache_params"}.isdisjoint(_signature(type(module).forward).parameters)
 
 
@@ -53,11 +55,13 @@ def ignored_arguments(attention: Iterable[nn.Module]) -> list[str]:
 
 
 def has_residual_streams(config: Any) -> bool:
+    """Whether the decoder's layers pass on several hidden states for each token."""
     text = config.get_text_config(decoder=True)
     return any(getattr(text, name, 1) > 1 for name in _STREAMS)
 
 
 def compresses_keys(config: Any) -> bool:
+    """Whether the cache merges several tokens' keys into one."""
     layers = DynamicCache(config=config).layers
     return any(isinstance(layer, cache_utils.DynamicCompressedLayer) for layer in layers)
 

@@ -5,11 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
 from medvcd_sdk.errors import OptionError
+from medvcd_sdk.plugin.attention import Attention as Attention
+from medvcd_sdk.plugin.attention import Bias, PromptAttention, mix_with_bias
+from medvcd_sdk.plugin.attention import Mix as Mix
+from medvcd_sdk.plugin.review import Examination, Reviewer
+
+if TYPE_CHECKING:
+    from medvcd_sdk.plugin.loader import Prompter
 
 
 class Need(Enum):
@@ -17,62 +24,36 @@ class Need(Enum):
 
     LOGITS = "the next token's logits"
     ATTENTION = "each new token's attention"
+    BIAS = "a bias on each new token's attention"
+    PROMPT_ATTENTION = "the attention of the prompt's tokens"
     HISTORY = "the attention of earlier tokens"
     CONTRAST_ROW = "a contrast row"
     BRANCH = "a branch with its own cache"
     PIXELS = "the image's pixels"
     IMAGE_IN_PROMPT = "visual tokens in the decoder's prompt"
     EARLY_LOGITS = "logits from early layers"
+    HIDDEN_STATES = "each layer's hidden states"
     CLASS_ATTENTION = "the vision tower's class-token attention"
     REWIND = "a cache that can be rewound"
+    REVIEW = "side questions on the image's cached prefix"
 
 
-@dataclass(slots=True)
-class Attention:
-    """The newest token's attention in one layer.
+ATTENTION_NEEDS = frozenset(
+    {Need.ATTENTION, Need.BIAS, Need.PROMPT_ATTENTION, Need.HISTORY, Need.CONTRAST_ROW}
+)
+"""The needs for which the engine computes the decoder's attention itself."""
 
-    `heads` counts key/value heads, and `group` the query heads that share each. Some keys are
-    padding or free space: `visible` says which are not.
-    """
-
-    layer: int
-    cross: bool
-    refresh: bool
-    """Whether `Method.refreshes` chose this step."""
-    logits: Tensor
-    """Scaled and masked, in float32 or wider: (batch, heads, group, keys)."""
-    weights: Tensor
-    """Their softmax."""
-    keys: Tensor
-    values: Tensor
-    """Both (batch, heads, keys, width)."""
-    logits_for: Callable[[Tensor], Tensor]
-    """The logits that this token would give to other keys."""
-    position_bias: Tensor | None
-    """The part of `logits` that comes from positions alone, in models that have one."""
-    visible: Tensor
-    """Bool: (batch, 1, keys)."""
-    mask: Tensor
-    """`visible` as a term to add to logits: (batch, 1, 1, keys)."""
-    own: Tensor
-    """The token's own key, bool: (keys,)."""
-    visual: Tensor | None
-    """Bool, (batch, 1, keys); None in self-attention when the image is in cross-attention."""
-    received: Tensor | None
-    """With Need.HISTORY, each key's attention from all queries so far, shaped like `logits`."""
-    to_image: Tensor | None
-    """With Need.HISTORY, the attention that each token gave to the image: (batch, heads, keys)."""
-    per_key: Callable[[str], Tensor]
-    """A named (batch, heads, keys) tensor to write in place. It is zero for each new key."""
-    memory: dict[str, Tensor]
-    """Other batch-first tensors to keep for this layer. Both kinds follow their beam."""
-
-
-class Mix(NamedTuple):
-    """What a token reads: `weights` over the values, plus `extra`: (batch, heads, group, width)."""
-
-    weights: Tensor
-    extra: Tensor | None = None
+HOOKS = {
+    "attend": Need.ATTENTION,
+    "attention_bias": Need.BIAS,
+    "attend_prompt": Need.PROMPT_ATTENTION,
+    "contrast_row": Need.CONTRAST_ROW,
+    "branch": Need.BRANCH,
+    "early_layers": Need.EARLY_LOGITS,
+    "edit_states": Need.HIDDEN_STATES,
+    "reviewer": Need.REVIEW,
+}
+"""The hooks that run only if `needs` has their need."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +71,11 @@ class Prompt:
     """The prompt, once the model has read it. Each tensor is (batch, tokens)."""
 
     visual: Tensor
+    """Which tokens carry the image, bool."""
     attention: Sequence[Tensor]
     """With Need.ATTENTION, the last token's attention in each layer, averaged over heads."""
     class_attention: Tensor | None
+    """With Need.CLASS_ATTENTION, what the vision tower's class token gave each visual token."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +83,33 @@ class Branch:
     """A changed prompt that rides along as extra batch rows. Set one field."""
 
     distort: Callable[[Tensor], Tensor] | None = None
-    """Applied to the normalised pixels of each image or tile."""
+    """Applied to the normalised pixels of each image or tile. Takes Need.PIXELS; the other
+    fields take Need.IMAGE_IN_PROMPT."""
     blank: Tensor | None = None
     """The visual tokens whose embeddings become zero: (batch, tokens), bool."""
     without_image: bool = False
+    """Leave the visual tokens out."""
+    insert: Sequence[int] = ()
+    """Token ids to put between the image and the text that follows it."""
+
+
+class Reading(NamedTuple):
+    """What the unsteered model makes of a prompt's last token."""
+
+    logits: Tensor
+    """(batch, vocabulary)."""
+    states: Tensor
+    """The output of each layer: (batch, layers, width)."""
+
+
+class States(NamedTuple):
+    """The hidden states that leave one layer."""
+
+    layer: int
+    hidden: Tensor
+    """(batch, tokens, width): the whole prompt in the first pass, then each new token."""
+    studied: Mapping[str, Tensor]
+    """What `Method.study_prompt` returned, with a row for each row of `hidden`."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,7 @@ class Step:
     index: Tensor
     """How many tokens have been generated; a tensor, so that a step can be compiled."""
     logits: Tensor
+    """The model's own, under any steering of its attention or states."""
     contrast: Tensor | None
     """From the contrast row or the branch."""
     early: Tensor | None
@@ -134,18 +141,28 @@ class Method:
     """A decoding method: a frozen dataclass of settings that overrides a few of these hooks."""
 
     name: ClassVar[str]
+    """What users call it."""
     generation_defaults: ClassVar[Mapping[str, Any]] = {}
     """Arguments of `generate` that apply unless the call says otherwise."""
+    norms_early_logits: ClassVar[bool] = False
+    """Whether early states pass the decoder's final norm on their way to the head."""
 
     @property
     def needs(self) -> frozenset[Need]:
-        """Empty means that the method is off."""
-        return frozenset({Need.LOGITS})
+        """What the model must supply; by default, what the hooks that are defined take.
+
+        Empty means that the method is off.
+        """
+        return frozenset({Need.LOGITS, *(HOOKS[hook] for hook in HOOKS if self.defines(hook))})
 
     @property
     def cutoff(self) -> float:
         """Drop tokens below this share of the best one's probability, as judged before `score`."""
         return 0.0
+
+    def defines(self, hook: str) -> bool:
+        """Whether this method's class overrides the member called `hook`."""
+        return getattr(type(self), hook) is not getattr(Method, hook)
 
     def parts(self) -> Sequence[str]:
         """The names of the parts that these settings leave on."""
@@ -155,35 +172,77 @@ class Method:
         """This method, with any settings that name words resolved to token ids."""
         return self
 
+    def with_prompter(self, prompter: "Prompter") -> Self:
+        """This method, fitted to a model's prompt template. `load` calls it."""
+        return self.with_tokenizer(prompter.tokenizer)
+
     def check(self, depth: int, generation_config: Any) -> None:
         """Raise if the settings do not suit a decoder of `depth` layers, or this search."""
 
     def refreshes(self, step: int) -> bool:
-        """Whether `attend` does occasional work at this step."""
+        """Whether a bias is renewed, or `attend` does occasional work, after `step` new tokens."""
         return False
 
     def compiles_refresh(self, keys: int) -> bool:
-        """Whether that work can be compiled for this many keys. If not, its step runs as it is."""
+        """Whether that work reads no tensor's values, so that a GPU can record and replay it."""
         return False
 
+    def steers_layer(self, layer: int) -> bool:
+        """Whether `attend` and `attend_prompt` act in this layer. The others stay fused."""
+        return True
+
+    def attention_bias(self, attention: Attention) -> Bias:
+        """Return what to add to one layer's attention logits until the next refresh.
+
+        This is the quick way to steer: between refreshes no attention weight is written out.
+        Called with Need.BIAS, for the first token and then whenever `refreshes` says so.
+        """
+        raise NotImplementedError
+
     def attend(self, attention: Attention) -> Mix:
-        """With Need.ATTENTION: what the newest token reads in one layer."""
-        return Mix(attention.weights)
+        """Return what the newest token reads in one layer. Called with Need.ATTENTION.
+
+        It then takes the place of the fused kernel. This default applies any `attention_bias`.
+        """
+        biased = Need.BIAS in self.needs
+        return mix_with_bias(attention, self.attention_bias) if biased else Mix(attention.weights)
+
+    def attend_prompt(self, attention: PromptAttention) -> Tensor:
+        """Return new logits for a block of the prompt. Called with Need.PROMPT_ATTENTION."""
+        raise NotImplementedError
 
     def contrast_row(self) -> ContrastRow:
-        """With Need.CONTRAST_ROW."""
+        """Say which image keys the second query may not see. Called with Need.CONTRAST_ROW."""
         raise NotImplementedError
 
     def branch(self, prompt: Prompt) -> Branch:
-        """With Need.BRANCH."""
+        """Say how the second prompt differs from the first. Called with Need.BRANCH."""
         raise NotImplementedError
 
     def early_layers(self, depth: int) -> Sequence[int]:
-        """With Need.EARLY_LOGITS. Layer 0 receives the embeddings."""
+        """Return the layers whose input the head reads too. Called with Need.EARLY_LOGITS.
+
+        Layer 0 receives the embeddings.
+        """
+        raise NotImplementedError
+
+    def study_prompt(self, read: Callable[[Branch], Reading]) -> Mapping[str, Tensor]:
+        """Return batch-first tensors for `edit_states`. Called first, with Need.HIDDEN_STATES.
+
+        `read(branch)` runs the unsteered model on a changed prompt; `Branch()` changes nothing.
+        """
+        return {}
+
+    def edit_states(self, states: States) -> Tensor:
+        """Return the states that the next layer receives. Called with Need.HIDDEN_STATES."""
+        raise NotImplementedError
+
+    def reviewer(self, examination: Examination) -> Reviewer:
+        """Return what checks this call's answers as they grow. Called with Need.REVIEW."""
         raise NotImplementedError
 
     def score(self, step: Step) -> Tensor:
-        """The logits that the search sees."""
+        """Return the logits that the search sees: (batch, vocabulary)."""
         return step.logits
 
     def log_probabilities(self, step: Step, scored: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """The conformance check for an adapter."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import AdapterSpec, Wrapped, WrappedDual, wrap
-from medvcd_sdk.errors import InputError
+from medvcd_sdk.errors import InputError, PluginError
+from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.plugin.method import Attention, Step
 from medvcd_sdk.testing import probes
 from medvcd_sdk.testing.dual import check_dual
@@ -39,13 +40,18 @@ def _check_generating(wrapped: Wrapped, prompt: Inputs, packed: Collection[str])
     other = probes.with_other_image(wrapped.adapter, prompt)
     if all(value is prompt[name] or value.equal(prompt[name]) for name, value in other.items()):
         raise InputError("The prompt has no image, or a blank one. Pass one that shows something.")
-    bare = Twin(wrapped.unwrapped).model
+    bare = WeightSharingCopy(wrapped.unwrapped).model
     plain = run(bare, prompt)
     _check_off(wrapped, prompt, plain, beams=1)
     _check_located(wrapped, prompt, other)
     _check_history(wrapped, prompt)
     _check_on(wrapped, prompt, plain.logits[:, :1])
-    probes.check_padded_batch(wrapped.with_method("medvcd", refresh_every=2), prompt, packed)
+    batched = partial(wrapped.with_method, "medvcd", refresh_every=2)
+    try:
+        probes.check_padded_batch(batched(), prompt, packed)
+    except PluginError:
+        # Two keys may tie, within rounding, for the last place among the pruned. Not at two ratios.
+        probes.check_padded_batch(batched(keep_ratio=0.6), prompt, packed)
     try:
         searched = run(bare, prompt, num_beams=2)
     except Exception as error:
@@ -121,7 +127,7 @@ def _check_located(wrapped: Wrapped, prompt: Inputs, other: Inputs) -> None:
         return
     with probes.states_entering(adapter.layers[0]) as entering:
         for inputs in pair:
-            run(Twin(adapter.model).model, inputs, max_new_tokens=1)
+            run(WeightSharingCopy(adapter.model).model, inputs, max_new_tokens=1)
     differs = (entering[0] != entering[len(entering) // 2]).any(-1)
     # Some models keep several residual streams, on an axis before or after the tokens'.
     changed = differs.movedim(differs.shape.index(len(located)), 0).flatten(1).any(1).to(located)

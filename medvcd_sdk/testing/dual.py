@@ -15,6 +15,7 @@ def check_dual(
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
 ) -> None:
+    """Raise PluginError unless Med-VCD applies rightly to the dual encoder."""
     adapter, texts = wrapped.adapter, (input_ids, attention_mask)
     noise = torch.randn(pixel_values[:1].shape, generator=torch.Generator().manual_seed(0))
     pair = torch.cat([pixel_values[:1], pixel_values[:1] + noise.to(pixel_values)])

@@ -10,20 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.errors import MedVCDError, OptionError
-from medvcd_sdk.plugin.method import Attention, Branch, Method, Mix, Need, Prompt, Step
+from medvcd_sdk.hf.copying import WeightSharingCopy
+from medvcd_sdk.methods.medvcd import MedVCD
+from medvcd_sdk.plugin.method import HOOKS, Attention, Branch, Method, Mix, Need, Prompt, Step
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
 from medvcd_sdk.testing import probes
 from medvcd_sdk.testing.probes import Inputs, expect, run
-
-_HOOKS = {
-    "attend": Need.ATTENTION,
-    "contrast_row": Need.CONTRAST_ROW,
-    "branch": Need.BRANCH,
-    "early_layers": Need.EARLY_LOGITS,
-}
 
 
 def check_method(
@@ -35,8 +29,8 @@ def check_method(
         model, inputs = _tiny_llava()
     if model is None or inputs is None:
         raise OptionError("Pass both `model` and `inputs`, or neither for a tiny random LLaVA.")
-    _check_definition(chosen)
     wrapped = wrap(probes.without_dropout(model), chosen)
+    _check_definition(chosen)
     prompt = probes.one_prompt(wrapped.adapter, inputs)
     with probes.leaving_no_trace(wrapped.unwrapped):
         _check_greedy(wrapped, prompt)
@@ -46,25 +40,22 @@ def check_method(
                 with torch.random.fork_rng(devices=[]):
                     run(wrapped, prompt, **search)
             except MedVCDError as refusal:
-                expect(chosen.search(), f"{search} failed: {refusal}")
+                expect(
+                    chosen.search() or Need.REVIEW in chosen.needs, f"{search} failed: {refusal}"
+                )
 
 
 def _check_definition(method: Method) -> None:
-    name, needs = method.name, method.needs
-    expect(
-        isinstance(needs, set | frozenset) and needs <= set(Need),
-        f"`needs` of {name} is not a property that gives a set of Need",
-    )
+    """`wrap` has checked the hooks against `needs`, as far as no setting could explain a gap."""
     expect(
         isinstance(method.cutoff, Real) and 0 <= method.cutoff <= 1,
-        f"`cutoff` of {name} is not a property that gives a number from 0 to 1",
+        f"`cutoff` of {method.name} is not a property that gives a number from 0 to 1",
     )
-    for hook, need in _HOOKS.items():
-        if getattr(type(method), hook) is not getattr(Method, hook):
+    for hook, need in HOOKS.items():
+        # Med-VCD's `attend` serves one of its settings only.
+        if method.defines(hook) and getattr(type(method), hook) is not MedVCD.attend:
             fault = f"defines `{hook}`, which never runs because `needs` lacks {need}"
-            expect(need in needs, f"{name} {fault}")
-        elif hook != "attend":  # A branch may read the attention without it.
-            expect(need not in needs, f"{name} needs {need}, but defines no `{hook}`")
+            expect(need in method.needs, f"{method.name} {fault}")
 
 
 def _watched(method: Method) -> Method:
@@ -119,7 +110,7 @@ def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
     expect(torch.equal(state, torch.get_rng_state()), "it draws on the global random generator")
     expect(torch.equal(first.logits, second.logits), "the same call gave two answers")
     search = {**method.generation_defaults, "do_sample": False}
-    bare = run(Twin(wrapped.unwrapped).model, prompt, output_scores=True, **search)
+    bare = run(WeightSharingCopy(wrapped.unwrapped).model, prompt, output_scores=True, **search)
     same = all(
         probes.close(ours, theirs, wrapped.dtype)
         for ours, theirs in zip(first.scores, bare.scores, strict=True)

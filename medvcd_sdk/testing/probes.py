@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from medvcd_sdk.engine.tokens import map_tokens, media_of, prompt_ids, real_tokens
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, PluginError
+from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Attention, ContrastRow, Method, Mix, Need
 from medvcd_sdk.plugin.registry import make_method
@@ -25,6 +25,7 @@ BANNED = -1e4
 
 
 def expect(holds: object, failure: str) -> None:
+    """Raise PluginError with `failure` unless `holds`."""
     if not holds:
         raise PluginError(f"Conformance check failed: {failure}.")
 
@@ -64,6 +65,7 @@ class Neutral(Method):
 
 
 def each_part_alone() -> Iterator[tuple[str, Method]]:
+    """Med-VCD with only one of its three parts on, for each part by name."""
     for part, setting in {"VATS": "keep_ratio", "SAC": "beta", "the contrast": "alpha"}.items():
         # One cluster, since merging loses nothing of a prompt with fewer keys than clusters.
         yield part, make_method("medvcd", **OFF | {setting: 0.5}, clusters=1)
@@ -71,10 +73,13 @@ def each_part_alone() -> Iterator[tuple[str, Method]]:
 
 def without_dropout(model: nn.Module) -> nn.Module:
     """PEFT and open_clip hand their models over in training mode, where no two runs agree."""
-    return Twin(model).model.eval() if any(m.training for m in model.modules()) else model
+    return (
+        WeightSharingCopy(model).model.eval() if any(m.training for m in model.modules()) else model
+    )
 
 
 def one_prompt(adapter: Adapter, inputs: Mapping[str, Any]) -> Inputs:
+    """`inputs` with a mask, if they are one prompt that ends with text."""
     given = [inputs["input_ids"]] if "input_ids" in inputs else inputs.values()
     if not any(isinstance(value, Tensor) for value in given) or len(prompt_ids(inputs)) != 1:
         raise InputError(
@@ -119,6 +124,7 @@ def states_entering(layer: nn.Module) -> Iterator[list[Tensor]]:
 
 
 def expect_located(located: Tensor, carrying: Tensor) -> None:
+    """Fail unless the `located` tokens are those `carrying` the image: both (tokens,) bool."""
     wrong = (located != carrying).nonzero().flatten().tolist()
     expect(
         not wrong,
@@ -127,6 +133,7 @@ def expect_located(located: Tensor, carrying: Tensor) -> None:
 
 
 def with_other_image(adapter: Adapter, inputs: Inputs) -> Inputs:
+    """The same prompt, with noise added to its pixels."""
     generator = torch.Generator().manual_seed(0)
 
     def disturb(value: Tensor) -> Tensor:
@@ -162,7 +169,7 @@ def check_padded_batch(wrapped: Wrapped, inputs: Inputs, packed: Collection[str]
         ]
 
     if rows := differing(wrapped):
-        if differing(Twin(wrapped.unwrapped).model):
+        if differing(WeightSharingCopy(wrapped.unwrapped).model):
             raise BareModelFault("The bare model's own padded batch differs from its solo runs.")
         fault = f"row {rows[0]} of a padded batch differs from its solo run"
         expect(False, f"{fault} under {wrapped.method.name}")
@@ -182,6 +189,8 @@ def _longer_and_padded(adapter: Adapter, inputs: Inputs, extra: int = 3) -> tupl
 
 @contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Fail if the block changes any attribute of the model's modules."""
+
     def state() -> list[Any]:
         return [
             (path, name, id(value), len(value) if isinstance(value, dict) else None)

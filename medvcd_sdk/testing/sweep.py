@@ -21,6 +21,8 @@ _START, _END = "<!-- sweep -->", "<!-- /sweep -->"
 
 
 class Outcome(StrEnum):
+    """How a model type fares in the sweep."""
+
     PASSES = "passes"
     REFUSED = "refused"
     BARE_MODEL_FAILS = "bare model fails"
@@ -30,6 +32,8 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
+    """One model type's outcome, and the reason for it."""
+
     model_type: str
     outcome: Outcome
     detail: str
@@ -37,6 +41,7 @@ class Result:
 
 
 def check_type(model_type: str) -> Result:
+    """Build a tiny random model of this type, and run the adapter's conformance check on it."""
     recipe, failure = RECIPES[model_type], Outcome.NOT_BUILDABLE
     try:
         model = build(model_type)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
-from medvcd_sdk.engine.encodings import content_key
 from medvcd_sdk.errors import InputError, NumericalError
+from medvcd_sdk.store import content_key
 from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.pictures import images_in
 

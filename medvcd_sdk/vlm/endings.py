@@ -3,16 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-import torch
-
+from medvcd_sdk.hf.loop import end_tokens
 from medvcd_sdk.plugin.loader import Prompter, Turn
 
 _ANSWER = "Quite so"
-
-
-def end_tokens(configured: Any) -> list[int]:
-    """`eos_token_id` as a list, whether it is None, one id or several."""
-    return torch.tensor([] if configured is None else configured).flatten().tolist()
 
 
 def complete_end_tokens(generation_config: Any, prompter: Prompter) -> None:

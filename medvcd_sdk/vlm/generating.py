@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from medvcd_sdk.engine.request import check_count
+from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.tokens import real_tokens
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError

@@ -91,7 +91,7 @@ def load(
     if tuned:
         tuned.apply(model, loader.renames)
     if not dual:
-        chosen = chosen.with_tokenizer(prompter.tokenizer)
+        chosen = chosen.with_prompter(prompter)
         complete_end_tokens(model.generation_config, prompter)
     wrapped = wrap(model, chosen, adapter=adapter, compile=compile)
     kind = DualVLM if dual else VLM

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from medvcd_sdk.engine.encodings import EncodingCache, model_stamp
-from medvcd_sdk.engine.request import check_count
+from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.hf.encodings import EncodingCache, model_stamp
 from medvcd_sdk.plugin.loader import Prompter
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
 from medvcd_sdk.prompts import Choices, kind_of
@@ -77,7 +77,7 @@ class VLM:
         chosen = self.wrapped.method
         if method is not None:
             with self.text.lock:
-                chosen = make_method(method).with_tokenizer(self.prompter.tokenizer)
+                chosen = make_method(method).with_prompter(self.prompter)
         wrapped = self.wrapped.with_method(chosen)
         # Only here, behind the stamp's check: `self.wrapped` never sees a stale encoding.
         wrapped.encodings = self._encodings

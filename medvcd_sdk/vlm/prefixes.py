@@ -8,25 +8,31 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
-from medvcd_sdk.engine.caches import fork
-from medvcd_sdk.engine.encodings import Store, bytes_in, content_key
+from medvcd_sdk.engine.resume import READS_AFRESH, state_of
 from medvcd_sdk.engine.tokens import map_tokens, media_of
 from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.hf.caches import fork
 from medvcd_sdk.plugin.method import Need
+from medvcd_sdk.store import Store, bytes_in, content_key
 
 Inputs = dict[str, Any]
 
 # Reading a prefix apart costs a lone question one more pass, which only a long prefix repays.
 _WORTH_A_PASS = 256
+# Text that follows a cache is read under a dense mask, which grows with the square of its length.
+_LONGEST_QUESTION = 2048
 
 
 def _size(cache: Any) -> int:
-    carry = cache.medvcd_carry
+    state = state_of(cache)
+    assert state and state.history
     layers = [(layer.keys, layer.values) for layer in cache.layers]
-    return bytes_in((layers, [m.per_key for m in carry.history], carry.embeddings, carry.media))
+    return bytes_in((layers, [m.per_key for m in state.history], state.embeddings, state.media))
 
 
 class Prefixes(Store):
+    """The caches of prompts' prefixes, up to `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         super().__init__(limit, _size)
 
@@ -37,7 +43,7 @@ class Prefixes(Store):
         model = adapter.model
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         return (
-            Need.BRANCH not in method.needs
+            method.needs.isdisjoint(READS_AFRESH)
             and method.search() is None
             and type(model).generate is GenerationMixin.generate
             and not (adapter.lacks(Need.HISTORY) or adapter.lacks(Need.IMAGE_IN_PROMPT))
@@ -57,7 +63,8 @@ class Prefixes(Store):
             return None
         end = int(visual[-1]) + 1
         # The choice rests on the call alone, so that what is cached never changes the rounding.
-        if len(rows) == 1 and end < _WORTH_A_PASS:
+        longest = max(row["input_ids"].shape[1] for row in rows) - end
+        if (len(rows) == 1 and end < _WORTH_A_PASS) or longest > _LONGEST_QUESTION:
             return None
 
         # Rows often hold the very same pixels, which are then hashed once.
@@ -68,7 +75,7 @@ class Prefixes(Store):
             return None
         prefix = map_tokens(rows[0], names, lambda value: value[:, : end + 1])
         cache = self.get(keys.pop(), lambda: wrapped.prefill(**prefix))
-        if not cache.medvcd_carry.causal:
+        if not ((state := state_of(cache)) and state.reusable):
             return None
 
         def join(name: str) -> Tensor:

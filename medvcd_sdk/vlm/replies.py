@@ -8,10 +8,10 @@ from typing import Any
 from transformers import StopStringCriteria
 
 from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.hf.loop import end_tokens
 from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.vlm.answer import Answer, Question, StopReason
 from medvcd_sdk.vlm.choosing import Poll, hold
-from medvcd_sdk.vlm.endings import end_tokens
 from medvcd_sdk.vlm.generating import MAX_NEW_TOKENS, Generator
 from medvcd_sdk.vlm.text import Conversation
 from medvcd_sdk.vlm.trace import Trace

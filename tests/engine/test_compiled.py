@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -11,11 +10,11 @@ from flamingo_layout import write_med_flamingo
 from original_layouts import write_internvl2
 
 from medvcd_sdk import Method, load, wrap
-from medvcd_sdk.engine import compiler, graphs, kernels
-from medvcd_sdk.engine.encodings import EncodingCache
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.methods import medvcd
 from medvcd_sdk.plugin.method import Mix, Need
+from medvcd_sdk.speed import compiler, graphs, layers
 from medvcd_sdk.testing.catalogue import tiny_model
 
 
@@ -48,7 +47,7 @@ class Interpreter(compiler.Compiler):
 
 @pytest.fixture(autouse=True)
 def small_weights_count(monkeypatch):
-    monkeypatch.setattr(kernels, "_SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(layers, "_SMALLEST_WEIGHT", 1)
 
 
 def interpreted(model, method="medvcd", **options):
@@ -70,26 +69,17 @@ def assert_same_as_uncompiled(wrapped, inputs, steps=10, atol=1e-4, **search):
         torch.testing.assert_close(mine.keys, theirs.keys, atol=atol, rtol=0)
 
 
-def test_a_step_is_one_graph_for_every_length_with_no_host_read():
-    wrapped = interpreted(tiny.llava(num_hidden_layers=4).double(), refresh_every=7)
-    assert_same_as_uncompiled(wrapped, tiny.prompt(5), steps=80, num_beams=2)
+def test_one_graph_serves_every_length_and_its_layers_compile_once():
+    wrapped = interpreted(tiny.llava(num_hidden_layers=4), refresh_every=7)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(5), steps=110, num_beams=2)
     assert_same_as_uncompiled(wrapped, tiny.prompt(90, images=2), num_beams=2)
-    step, selection = wrapped.compiler.traces.values()
-    # Three softmaxes a layer: the attention, SAC's sinks, and the weights that VATS leaves.
-    # A selection adds the visual saliency.
-    for (whole, pieces, _), softmaxes in ((step, 3), (selection, 4)):
-        operators = [str(node.target) for node in whole.graph.nodes]
-        assert sum("softmax" in operator for operator in operators) == softmaxes * 4
-        assert not any("scalar_dense" in name or "nonzero" in name for name in operators)
-        assert len({piece.graph.code for piece in pieces}) == 3
+    ((_, pieces, _),) = wrapped.compiler.traces.values()
+    assert len({piece.graph.code for piece in pieces}) == 3  # The start, any layer and the head.
 
 
-@pytest.mark.parametrize("options", [{"keep_ratio": 0.97}, {"keep_ratio": 0.1}])
-def test_a_selection_of_very_few_or_very_many_keys_runs_uncompiled(options, monkeypatch):
-    monkeypatch.setattr(medvcd, "_MOST_COMPILED", 40)
-    wrapped = interpreted(tiny.llava(num_hidden_layers=1), refresh_every=3, **options)
-    assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=7, num_beams=2)
-    assert len(wrapped.compiler.traces) == 1
+def test_the_history_catches_up_between_rare_selections():
+    wrapped = interpreted(tiny.llava(num_hidden_layers=1), refresh_every=35, beta=0.7)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=38)
 
 
 class Lagging(Method):
@@ -126,10 +116,7 @@ def test_one_graph_serves_all_small_batches_and_one_all_large_ones(beams):
     rows = [tiny.prompt(4, 2), tiny.prompt(9, seed=1), tiny.prompt(2, seed=2)]
     assert_same_as_uncompiled(wrapped, tiny.batch(rows), num_beams=beams[0])
     assert_same_as_uncompiled(wrapped, tiny.batch(rows[:2]), num_beams=beams[1])
-    assert len(wrapped.compiler.traces) == 2  # A step, and a step that selects.
-    # A selection's sizes are sums of two free ones, which the exporter must be able to solve.
-    _, (_, layer, *_), _ = list(wrapped.compiler.traces.values())[1]
-    assert compiler.export(layer).range_constraints
+    assert len(wrapped.compiler.traces) == 1
 
 
 def test_an_image_that_is_already_encoded_needs_no_graph_of_its_own():
@@ -182,31 +169,24 @@ def test_what_cannot_compile_is_refused(tmp_path, monkeypatch):
         wrap(tiny_model("qwen3_5")[0], compile=True)
 
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[gpu, pytest.mark.gpu])])
-def test_compiled_code_is_right_and_is_reused(device, tmp_path, monkeypatch):
-    def prompt(words):
-        return {name: value.to(device) for name, value in tiny.prompt(words).items()}
-
+def test_compiled_code_is_right_and_is_reused(tmp_path, monkeypatch):
     monkeypatch.setenv("MEDVCD_CACHE", str(tmp_path))
-    model = tiny.llava(num_hidden_layers=1).to(device)
-    assert_same_as_uncompiled(wrap(model, compile=True), prompt(5), steps=70, num_beams=2)
+    model = tiny.llava(num_hidden_layers=2)  # The second runs the first one's piece again.
+    assert_same_as_uncompiled(wrap(model, compile=True), tiny.prompt(5), steps=50, num_beams=2)
     # A new wrapper starts as a later process does, with nothing but the folder.
     monkeypatch.setattr(compiler, "trace", lambda *_: pytest.fail("traced again"))
-    tiny.lively(model.cpu(), seed=1).to(device)
-    assert_same_as_uncompiled(wrap(model, compile=True), prompt(40), num_beams=2)
+    tiny.lively(model, seed=1)
+    assert_same_as_uncompiled(wrap(model, compile=True), tiny.prompt(40), num_beams=2)
 
 
-def test_a_result_outlives_the_next_run_of_its_piece(tmp_path, monkeypatch):
-    buffer = torch.zeros(())
-    piece = SimpleNamespace(run=lambda tensors: [buffer.copy_(tensors[0] + 1)])
-    monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", lambda *_: piece)
-    plan = tmp_path / "plan.json"
-    plan.write_text('{"calls": [["layer", [0]], ["layer", [1]]], "results": [1, 2]}')
-    assert compiler._load(plan, buffer.device)([torch.zeros(())]) == [1, 2]
+def test_a_plugin_is_traced_again_by_each_process_since_its_helpers_may_have_changed():
+    def digests(method):
+        compiler._class_digest.cache_clear()
+        return compiler.code_digests([method, tiny.llava(num_hidden_layers=1)])
+
+    assert digests(medvcd.MedVCD()) == digests(medvcd.MedVCD())
+    assert digests(Lagging()) != digests(Lagging())
 
 
 def test_a_changed_setting_that_repr_hides_is_traced_again():

@@ -27,6 +27,9 @@ def prompt(**settings):
     ("preset", "settings", "steps"),
     [
         ("medvcd", {}, 40),
+        ("medvcd", {"refresh_every": 1, "clusters": 2}, 8),
+        ("medvcd", {"refresh_every": 35, "beta": 0.7}, 38),
+        ("medvcd-paper", {"refresh_every": 3, "clusters": 2}, 5),
         ("medvcd-paper", {"refresh_every": 1, "clusters": 2}, 12),
         ("medvcd", {"stop_layer": 2, "keep_ratio": 0.5, "clusters": 3, "refresh_every": 3}, 8),
         ("medvcd", {"stop_layer": 3, "clusters": 0, "beta": 0.7, "seed": 5}, 4),

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import (
     DynamicCache,
     GenerationConfig,
@@ -17,7 +18,6 @@ from transformers import (
 )
 
 from medvcd_sdk import MedVCD, MedVCDError, wrap
-from medvcd_sdk.engine import kernels
 from medvcd_sdk.errors import InputError, NoImageWarning, NumericalError, UnsupportedError
 from medvcd_sdk.testing import check_adapter, check_method
 from medvcd_sdk.testing.probes import leaving_no_trace
@@ -330,9 +330,52 @@ def test_placeholders_without_pixels_are_refused(model):
         run(wrap(model, "m3id"), {"input_ids": second.sequences}, cache=second.cache)
 
 
-@pytest.mark.parametrize("method", ["medvcd", "pai"])
-def test_products_that_skip_padding_change_no_row(model, method, monkeypatch):
-    inputs = tiny.batch([tiny.prompt(2), tiny.prompt(9, images=2, seed=1)])
-    expected = run(wrap(model, method), inputs, num_beams=2)
-    monkeypatch.setattr(kernels, "_SMALLEST_WEIGHT", 1)
-    assert_close(logits(run(wrap(model, method), inputs, num_beams=2)), logits(expected))
+@pytest.mark.parametrize("off", [{"method": "plain"}, OFF])
+def test_plain_decoding_of_a_right_padded_batch_equals_its_solo_runs(model, off):
+    rows = [tiny.prompt(2), tiny.prompt(9, seed=1)]
+    together = run(wrap(model, **off), tiny.batch(rows, "right"))
+    assert_close(logits(together)[:1], logits(run(model, rows[0])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_under_autocast_a_padded_batch_holds_and_attention_logits_stay_wide(model, dtype):
+    seen = []
+
+    class Watched(MedVCD):
+        def attention_bias(self, attention):
+            seen.append(attention.logits.dtype)
+            return super().attention_bias(attention)
+
+    inputs, wrapped = (
+        tiny.batch([tiny.prompt(2), tiny.prompt(9)]),
+        wrap(model, Watched(keep_ratio=1)),
+    )
+    with torch.autocast("cpu", dtype):
+        found = run(wrapped, inputs).logits[0]
+    assert set(seen) == {torch.float32}
+    assert (found - run(wrapped, inputs).logits[0]).abs().max() < 0.3
+
+
+def test_inference_mode_changes_nothing(model):
+    inputs = tiny.batch([tiny.prompt(2), tiny.prompt(9)])
+    with torch.inference_mode():
+        found = run(wrap(model), inputs)
+    assert torch.equal(logits(found), logits(run(wrap(model), inputs)))
+
+
+def test_a_long_prompt_makes_no_tensor_that_grows_with_its_square():
+    class Largest(TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                self.size = max(self.size, result.untyped_storage().nbytes())
+            return result
+
+    wrapped, sizes = wrap(tiny.llava(num_hidden_layers=1, max_position_embeddings=9000)), []
+    for words in (2000, 8000):
+        with Largest() as largest:
+            run(wrapped, tiny.prompt(words), max_new_tokens=2)
+        sizes.append(largest.size)
+    assert sizes[1] < 4.2 * sizes[0]

@@ -12,9 +12,9 @@ from PIL import Image
 
 from medvcd_adapters.geometry import LAYOUTS
 from medvcd_sdk import Question, load, wrap
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.explain.views import views_of
+from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.testing.catalogue import tiny_model
 from medvcd_sdk.testing.catalogue.prompts import one_image_prompt
 from medvcd_sdk.testing.catalogue.recipes import RECIPES, Recipe
@@ -69,7 +69,7 @@ def unmix(adapter):
 
 
 def visual_embeddings(adapter, inputs):
-    twin, entering = Twin(adapter.model).model, []
+    twin, entering = WeightSharingCopy(adapter.model).model, []
     type(adapter)(twin).layers[0].register_forward_pre_hook(
         lambda _, args: entering.append(args[0])
     )

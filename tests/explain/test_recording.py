@@ -80,7 +80,7 @@ class Spy(MedVCDPaper):
 
     def attend(self, attention):
         mix = super().attend(attention)
-        kept = attention.per_key("pruned") == 0
+        kept = mix.weights[:, :, 0] > 0
         self.layers.append(torch.stack([mix.weights.mean((1, 2)), kept.float().mean(1)], 1))
         return mix
 

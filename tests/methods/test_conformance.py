@@ -66,7 +66,8 @@ def method_with(**members):
 @pytest.mark.parametrize(
     ("members", "failure"),
     [
-        ({}, "leaves every score as it was"),
+        ({}, "would do nothing"),
+        ({"score": lambda self, step: step.logits}, "leaves every score as it was"),
         ({"needs": lambda _: {Need.LOGITS}}, "`needs` of mine is not a property"),
         ({"cutoff": lambda _: 0.1}, "`cutoff` of mine is not a property"),
         ({"needs": {Need.BRANCH}}, "defines no `branch`"),

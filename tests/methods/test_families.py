@@ -6,8 +6,8 @@ from methods.families import BASELINES, FAMILIES, PAGE, TABLE, family, refusal
 
 from medvcd_sdk import wrap
 from medvcd_sdk.engine.tokens import map_tokens, media_of
-from medvcd_sdk.engine.twin import Twin
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.ops.noise import add_noise
 from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.testing.probes import run, with_other_image
@@ -35,7 +35,9 @@ def second_pass(model, prompt, answer):
     def force(_, scores):
         return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(next(tokens)), 0)
 
-    return run(Twin(model).model, prompt, max_new_tokens=STEPS, logits_processor=[force]).logits[0]
+    return run(
+        WeightSharingCopy(model).model, prompt, max_new_tokens=STEPS, logits_processor=[force]
+    ).logits[0]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -7,7 +7,7 @@ from methods.families import family
 from transformers import LlavaNextConfig, LlavaNextForConditionalGeneration
 
 from medvcd_sdk import wrap
-from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.hf.copying import WeightSharingCopy
 
 
 def shapes(**inputs):
@@ -65,7 +65,7 @@ def test_class_attention_takes_the_same_route_as_the_features(build):
         row = eager(pixels, output_attentions=True).attentions[-1][:, :, 0].mean(1).unsqueeze(-1)
         output.last_hidden_state, output.hidden_states = row, dict.fromkeys((-1, -2), row)
 
-    twin = Twin(model).model.model
+    twin = WeightSharingCopy(model).model.model
     twin.multi_modal_projector = Sum()
     twin.image_newline = torch.nn.Parameter(torch.zeros(1))
     twin.vision_tower.register_forward_hook(attention_as_features, with_kwargs=True)

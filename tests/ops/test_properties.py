@@ -5,14 +5,14 @@ import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.activations import GELUTanh
 
-from medvcd_sdk.engine import activations, kernels, sums
-from medvcd_sdk.engine.static import reassign
-from medvcd_sdk.ops.calibration import calibrate, sink_weights
+from medvcd_sdk.ops.calibration import calibration, sink_weights
 from medvcd_sdk.ops.clustering import densities, density_peaks, merge_shares
 from medvcd_sdk.ops.contrast import contrast, plausible, random_subset
 from medvcd_sdk.ops.selection import least_salient, share_of, vats_scores, visual_saliency
+from medvcd_sdk.speed.layers import product
+from medvcd_sdk.speed.static import reassign
+from medvcd_sdk.speed.sums import compilable_product
 
 seeds = st.integers(0, 2**31)
 percents = st.integers(1, 100)
@@ -35,7 +35,7 @@ def test_the_worked_example_of_dpc_knn():
     assert density_peaks(points, valid, 2, 3).int().argmax(0).tolist() == [0, 0, 0, 1, 1, 1]
 
 
-@given(seeds, st.integers(1, 150), st.integers(0, 5), st.integers(1, 9))
+@given(seeds, st.integers(1, 300), st.integers(0, 5), st.integers(1, 9))
 def test_clusters_match_the_plain_algorithm_whatever_the_padding(seed, count, padding, clusters):
     points = normal(seed, count + padding, 6)
     members = density_peaks(points, torch.arange(count + padding) < count, clusters)
@@ -69,7 +69,7 @@ def test_pruning_takes_the_lowest_scores_and_spares_the_newest(seed, count, padd
 def test_sac_takes_attention_from_the_sink_whatever_the_offset(seed, beta, offset):
     logits, received = normal(seed, 12), normal(seed + 1, 12).abs() * 5
     sinks = sink_weights(received, torch.zeros(12))
-    weights = calibrate(logits + offset, sinks, beta, on_logits=False).softmax(-1)
+    weights = (logits + offset + calibration(sinks, beta).log()).softmax(-1)
     scaled = logits.softmax(-1) * (1 + beta - beta * sinks)
     torch.testing.assert_close(weights, scaled / scaled.sum())
     assert weights[received.argmax()] < logits.softmax(-1)[received.argmax()]
@@ -110,42 +110,14 @@ def test_beams_are_found_where_reassign_puts_them(rounds):
         assert [place // 3 for place in places] == [0, 0, 0, 1, 1, 1]
 
 
-@given(seeds, st.integers(1, 9), st.integers(1, 12), st.booleans())
-def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias):
-    layer, x = torch.nn.Linear(5, outputs, bias=has_bias).double(), normal(seed, rows, 2, 5)
-    for product in (kernels.weights_first, kernels.in_parts):
-        torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
-    torch.testing.assert_close(sums.compilable_product(layer, x, small_batch=True), layer(x))
-    many = normal(seed + 1, rows, outputs, 5).mT
-    torch.testing.assert_close(sums.compilable_bmm(x, many), x @ many)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
-@given(seeds, st.integers(1, 200), st.integers(1, 2), st.booleans())
-def test_onednns_product_is_linear_for_any_rows_and_strides(seed, rows, stride, has_bias):
-    x, weight, bias = (
-        normal(seed + n, *shape).float()[..., ::stride]
-        for n, shape in enumerate([(3, rows, 10), (12 // stride, 10), (12,)])
+@given(seeds, st.integers(1, 70), st.integers(1, 12), st.booleans(), st.booleans())
+def test_every_form_of_the_product_is_linear(seed, rows, outputs, has_bias, narrow):
+    dtype = torch.bfloat16 if narrow else torch.float32
+    layer, x = (
+        torch.nn.Linear(5, outputs, has_bias, dtype=dtype),
+        normal(seed, rows, 2, 5).to(dtype),
     )
-    bias = bias if has_bias else None
-    expected = torch.nn.functional.linear(x, weight, bias)
-    torch.testing.assert_close(kernels.by_onednn(x, weight, bias), expected)
-
-
-@given(seeds, st.integers(1, 8), st.integers(0, 12))
-def test_the_smallest_values_by_passes_keep_ties_and_infinities(seed, k, more):
-    x = normal(seed, 3, k + more).mul(2).round()
-    x = x.where(x < 2, torch.inf)
-    values, indices = sums.compilable_topk(x, k, -1, False)
-    assert torch.equal(values, x.topk(k, largest=False).values)
-    assert torch.equal(values, x.gather(-1, indices))
-
-
-@given(seeds, st.sampled_from([0.1, 3, 1e4, 1e30]))
-def test_the_quick_gelu_is_the_tanh_form_and_leaves_no_trace(seed, scale):
-    x, module = (normal(seed, 50) * scale).float(), GELUTanh()
-    with activations.quick_activations(module):
-        found = module(x)
-    assert torch.equal(found, activations.gelu_by_sigmoid(x))
-    assert "forward" not in vars(module)
-    torch.testing.assert_close(found, module(x.double()).float(), atol=1e-7, rtol=1e-6)
+    layer.weight.data = normal(seed + 1, outputs, 5).to(dtype)
+    with torch.no_grad():
+        for found in (product(layer, x), compilable_product(layer, x, rows=1)):
+            torch.testing.assert_close(found, layer(x), atol=0.07 if narrow else 1e-5, rtol=0)

@@ -6,6 +6,8 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
+from medvcd_sdk.hf.routing import attention_kernel
+
 HEADS = 8
 HEAD_WIDTH = 64
 LATENTS_PER_IMAGE = 64
@@ -98,7 +100,7 @@ class CrossAttention(Projections):
         hidden = ~visible.repeat_interleave(LATENTS_PER_IMAGE, dim=-1).unsqueeze(1)
         mask = hidden.to(query.dtype) * torch.finfo(query.dtype).min
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, eager_attention_forward
+            attention_kernel(self.config), eager_attention_forward
         )
         mixed, _ = attend(self, query, key, value, mask, scaling=self.scaling)
         mixed = mixed.flatten(2).masked_fill(~visible.any(dim=-1, keepdim=True), 0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, scaled_dot_product_attention
 from transformers import (
+    AutoModel,
     CLIPVisionConfig,
     LlavaConfig,
     LlavaForConditionalGeneration,
@@ -14,7 +15,6 @@ from transformers import (
     LlavaPreTrainedModel,
     PreTrainedModel,
     Qwen2Config,
-    Qwen2Model,
 )
 from transformers.configuration_utils import SubConfigSpec
 from transformers.modeling_outputs import BaseModelOutputWithPooling
@@ -119,9 +119,9 @@ class QwenVLModel(LlavaModel):
 
     def __init__(self, config: Any) -> None:
         LlavaPreTrainedModel.__init__(self, config)  # LLaVA's own would build a CLIP tower.
-        self.vision_tower = QwenVLVisionModel._from_config(config.vision_config)
+        self.vision_tower = QwenVLVisionModel(config.vision_config)
         self.multi_modal_projector = QwenVLResampler(config)
-        self.language_model = Qwen2Model._from_config(config.text_config)
+        self.language_model = AutoModel.from_config(config.text_config)
         self.post_init()
 
     def get_image_features(self, pixel_values: Tensor, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from medvcd_sdk.engine.request import check_count
+from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.evaluation.retrieval.identity import ids_from
 from medvcd_sdk.evaluation.retrieval.references import Neighbour, References, check_k

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from medvcd_sdk.hf.loop import one_token_longer, read_prompt, reorder_rows
 from medvcd_sdk.ops.over_trust import strongest_head
 from medvcd_sdk.plugin.method import Engine
 
@@ -20,15 +20,6 @@ class Reading(NamedTuple):
     """And in all on the image: (rows,)."""
 
 
-def _keep_every_token(cache: Any) -> None:
-    """A sliding layer forgets what a rollback needs. The window still holds, through the mask."""
-    for index, layer in enumerate(cache.layers):
-        if type(layer) is DynamicSlidingWindowLayer:
-            cache.layers[index] = DynamicLayer()
-            if layer.is_initialized:
-                cache.layers[index].update(layer.keys, layer.values)
-
-
 class Decoder:
     """Rows come grouped by prompt, the same number for each."""
 
@@ -38,8 +29,7 @@ class Decoder:
         self.engine, self.model = engine, model
         self.beams, self.start = len(prompts), prompts.shape[1]
         self.prompts = self.beams // config.num_beams
-        _keep_every_token(arguments["cache"])
-        self.prefill = model._prefill(prompts, config, arguments)
+        self.prefill = read_prompt(model, prompts, config, arguments)
         self.cache = arguments["cache"]
         self.first_arguments, self.arguments, self.extended = arguments, arguments, 0
         visual = engine.memories()[-1]["visual"]
@@ -78,16 +68,14 @@ class Decoder:
 
     def _hold(self, rows: Tensor, length: int) -> None:
         self.cache.crop(length - self.held.shape[1])
-        self.model._reorder_cache(self.cache, rows)
+        reorder_rows(self.model, self.cache, rows)
 
     def _inputs(self, sequences: Tensor, count: int) -> dict[str, Any]:
         """The arguments that read the answer's token number `count`."""
         if count < self.extended:
             self.arguments, self.extended = self.first_arguments, 0
         for _ in range(self.extended, count):
-            self.arguments = self.model._update_model_kwargs_for_generation(
-                self.prefill, dict(self.arguments)
-            )
+            self.arguments = one_token_longer(self.model, self.prefill, self.arguments)
         self.extended, copies = count, len(sequences) // self.beams
         sequences = sequences[:, : self.start + count]
         inputs: dict[str, Any] = self.model.prepare_inputs_for_generation(

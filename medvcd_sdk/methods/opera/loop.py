@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput
 
-from medvcd_sdk.methods.opera.beams import Beams, BeamSearch
+from medvcd_sdk.hf.beams import Beams, BeamSearch
 from medvcd_sdk.methods.opera.decoder import Decoder
 from medvcd_sdk.ops.over_trust import extend_columns, over_trust, penalise, renormalise
 from medvcd_sdk.plugin.method import Engine, Step
@@ -43,6 +43,8 @@ class State:
 
 
 class Rollbacks:
+    """The states that the search may return to, and what it has banned at each."""
+
     def __init__(self, settings: Settings, beam_search: BeamSearch) -> None:
         self.settings, self.beam_search = settings, beam_search
         self.states: dict[int, State] = {}
@@ -51,6 +53,7 @@ class Rollbacks:
         """By prompt and position, the rows and tokens that were chosen there and regretted."""
 
     def remember(self, position: int, state: State) -> None:
+        """Keep the state before `position`, and forget the oldest."""
         self.states[position] = state
         self.states.pop(position - _STATES_KEPT, None)
 
@@ -123,6 +126,7 @@ def search(
     tokenizer: Any = None,
     **arguments: Any,
 ) -> Any:
+    """OPERA's beam search, with the arguments and result of a `custom_generate` loop."""
     config = generation_config
     decoder = Decoder(engine, model, input_ids, config, arguments)
     beam_search = BeamSearch(model, config, stopping_criteria, input_ids)

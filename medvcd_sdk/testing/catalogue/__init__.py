@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.functional import normalize
+from transformers import AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from medvcd_sdk.errors import UnsupportedError
@@ -36,12 +37,12 @@ def build(model_type: str, **options: Any) -> Any:
     config = tiny_config(kind.config_class(**deepcopy(recipe.start)), recipe.config)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         with torch.device("meta"):
-            outline = kind._from_config(deepcopy(config))
+            outline = AutoModelForImageTextToText.from_config(deepcopy(config))
         size = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
         if size > _MOST_WEIGHTS:
             raise UnsupportedError(f"{model_type} still has {size:,} weights after shrinking.")
         torch.manual_seed(0)
-        model = kind._from_config(config, dtype=torch.float32, **options)
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32, **options)
         _enliven(model)
     return model.eval()
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
-from medvcd_sdk.engine.twin import Twin
+from medvcd_sdk.hf.copying import WeightSharingCopy
+from medvcd_sdk.store import map_tensors
 from medvcd_sdk.testing.catalogue.configs import FIRST_WORD, IMAGE_SIDE, PATCH_SIDE, WIDTH
 from medvcd_sdk.testing.catalogue.recipes import Recipe
 
@@ -24,11 +23,12 @@ _SIZES = ("size", "crop_size", "max_image_size", "high_res_size", "tile_size", "
 def one_image_prompt(
     model: Any, recipe: Recipe, image: Image.Image | None = None
 ) -> dict[str, Any]:
+    """`generate`'s arguments for one random image and a few words."""
     accepted = inspect.signature(model.forward).parameters
     media = {
         name: v for name, v in _process(model.config, recipe, image).items() if name in accepted
     }
-    media = tree_map_only(Tensor, lambda v: v.float() if v.is_floating_point() else v, media)
+    media = map_tensors(lambda v: v.float() if v.is_floating_point() else v, media)
 
     def prompt(placeholders: int) -> dict[str, Any]:
         if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
@@ -41,7 +41,7 @@ def one_image_prompt(
         return inputs | recipe.inputs(inputs, ids == marker)
 
     def tried(inputs: dict[str, Any]) -> dict[str, Any]:
-        Twin(model).model.generate(**inputs, max_new_tokens=2)
+        WeightSharingCopy(model).model.generate(**inputs, max_new_tokens=2)
         return inputs
 
     try:

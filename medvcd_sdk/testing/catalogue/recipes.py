@@ -15,6 +15,8 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Recipe:
+    """What one model type needs, beyond the defaults, to be built tiny and prompted."""
+
     config: Settings = field(default_factory=dict)
     """Changes to the shrunken config, by dotted path."""
     processor: Settings = field(default_factory=dict)

@@ -1,41 +1,20 @@
-"""A bounded store keyed by content, and its use to encode each image once."""
+"""Encodes each image once, and notices when the model that encoded it has changed."""
 
-import hashlib
-import threading
 from collections.abc import Callable
 from copy import copy
 from functools import partial, update_wrapper
 from typing import Any
 
-import numpy as np
 import torch
-from cachetools import LRUCache
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves
 
-from medvcd_sdk.engine.activations import quick_activations
-from medvcd_sdk.engine.kernels import plain_linears, quick_forwards
-from medvcd_sdk.engine.swaps import holding
+from medvcd_sdk.hf.copying import hooks_on
+from medvcd_sdk.store import Store, content_key
 
 _SCALARS = (bool, int, float, str, list, tuple)
 # transformers sets this on a vision tower that has run, which a cached image spares.
 _HAS_RUN = "_output_capturing_hooks_installed"
 _PER_IMAGE = ("pooler_output", "deepstack_features")
-
-
-def content_key(*things: Any) -> bytes:
-    """A digest of nested tensors and plain values, and of the precision they would be run at."""
-    leaves, structure = tree_flatten(things)
-    autocast = [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
-    digest = hashlib.sha256(f"{structure}{autocast}".encode())
-    for leaf in leaves:
-        if isinstance(leaf, Tensor | np.ndarray):
-            leaf = torch.as_tensor(leaf)
-            digest.update(f"{leaf.dtype}{leaf.shape}".encode())
-            digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        else:
-            digest.update(repr(leaf).encode())
-    return digest.digest()
 
 
 def settings_of(model: nn.Module) -> list[Any]:
@@ -61,34 +40,8 @@ def model_stamp(model: nn.Module) -> int:
         )
         for p in model.parameters()
     ]
-    hooks = [key for m in model.modules() for key in (*m._forward_hooks, *m._forward_pre_hooks)]
+    hooks = [key for m in model.modules() for key in hooks_on(m)]
     return hash((*weights, *hooks, repr(settings_of(model))))
-
-
-def bytes_in(things: Any) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(things) if isinstance(leaf, Tensor))
-
-
-class Store:
-    """Least recently used values go first. Safe across threads."""
-
-    def __init__(self, limit: int, size_of: Callable[[Any], int] = bytes_in) -> None:
-        self._values: LRUCache[Any, Any] = LRUCache(limit, lambda value: size_of(value) + 1)
-        self._lock = threading.Lock()
-
-    def get(self, key: Any, make: Callable[[], Any]) -> Any:
-        with self._lock:
-            if key in self._values:
-                return self._values[key]
-        value = make()
-        with self._lock:
-            if self._values.getsizeof(value) <= self._values.maxsize:
-                self._values[key] = value
-        return value
-
-    def clear(self) -> None:
-        with self._lock:
-            self._values.clear()
 
 
 def _repeats(kwargs: dict[str, Any]) -> int:
@@ -110,16 +63,13 @@ def _repeat(features: Any, times: int) -> Any:
 class EncodingCache(Store):
     """Remembers what `get_image_features` made of some pixels. Its owner clears it."""
 
-    def install(self, twin: Any) -> None:
-        for owner in {twin, getattr(twin, "base_model", twin)}:
+    def install(self, model: Any) -> None:
+        """Make `model`, a weight-sharing copy, look its images up here."""
+        for owner in {model, getattr(model, "base_model", model)}:
             if encode := getattr(owner, "get_image_features", None):
-                owner.get_image_features = update_wrapper(
-                    partial(self._encode, owner, encode), encode
-                )
+                owner.get_image_features = update_wrapper(partial(self._encode, encode), encode)
 
-    def _encode(
-        self, owner: nn.Module, encode: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def _encode(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         times = 1 if args else _repeats(kwargs)
         once = {
             name: value[: len(value) // times]
@@ -127,12 +77,8 @@ class EncodingCache(Store):
             else value
             for name, value in kwargs.items()
         }
-
-        def make() -> Any:
-            with quick_activations(owner), holding(quick_forwards(plain_linears(owner))):
-                return _slim(encode(*args, **once))
-
-        output = copy(self.get((id(encode.__code__), content_key(args, once)), make))
+        key = id(encode.__code__), content_key(args, once)
+        output = copy(self.get(key, lambda: _slim(encode(*args, **once))))
         if times == 1:
             return output
         if not hasattr(output, "keys") or set(output) - {"last_hidden_state", *_PER_IMAGE}:

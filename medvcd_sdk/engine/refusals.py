@@ -1,41 +1,25 @@
-"""Checks of a call, nearly all of which run before any work."""
+"""Refuses by cause what a method cannot do, nearly always before any work."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from medvcd_sdk.engine.caches import self_attention_cache
-from medvcd_sdk.errors import InputError, MedVCDError, OptionError, UnsupportedError
+from medvcd_sdk.errors import InputError, MedVCDError, OptionError, PluginError, UnsupportedError
+from medvcd_sdk.hf.caches import self_attention_cache
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.method import Method, Need
+from medvcd_sdk.plugin.method import ATTENTION_NEEDS, HOOKS, Method, Need
 
-TAPPED = frozenset({Need.ATTENTION, Need.HISTORY, Need.CONTRAST_ROW})
 _SEARCHES = ("greedy_search", "sample", "beam_search", "beam_sample")
-
-
-def naming_options(check: Callable[..., Any]) -> Callable[..., Any]:
-    """One of transformers' checks of its arguments, raising our error."""
-
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return check(*args, **kwargs)
-        except MedVCDError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise OptionError(f"`generate` refuses its arguments: {error}") from None
-
-    return checked
+_ACTS = (*HOOKS, "score", "cutoff", "search", "generation_defaults")
 
 
 @contextmanager
-def naming_image_mismatch(*, new_turn: bool, repeats_image_token: bool) -> Iterator[None]:
+def explaining_image_mismatch(*, new_turn: bool, repeats_image_token: bool) -> Iterator[None]:
     """Only the model can count its image tokens, and it knows of no cache or contrast row."""
     try:
         yield
@@ -51,32 +35,43 @@ def naming_image_mismatch(*, new_turn: bool, repeats_image_token: bool) -> Itera
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse a setting that is not a whole number from `least` up."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise OptionError(f"{name}={value!r} is not a whole number from {least} up.")
 
 
-def settle_search(adapter: Adapter, inputs: dict[str, Any]) -> Any:
-    """The call's generation config. What a checkpoint prefers for speed alone gives way."""
-    for name in ("num_beams", "num_return_sequences", "max_new_tokens"):
-        if inputs.get(name) is not None:
-            check_count(name, inputs[name])
-    for module in adapter.model.modules():
-        if preferred := vars(module).get("generation_config"):
-            module.generation_config = copy(preferred)
-            module.generation_config.cache_implementation = None
-            module.generation_config.use_cache = True
-    settings = {name: value for name, value in inputs.items() if name != "generation_config"}
-    prepare = naming_options(adapter.model._prepare_generation_config)
-    config = prepare(inputs.get("generation_config"), **settings)[0]
-    ids, pad = inputs.get("input_ids"), config.pad_token_id
-    ends = (
-        torch.tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
-    )
-    unmasked = inputs.get("attention_mask") is None and not adapter.model.config.is_encoder_decoder
-    if unmasked and isinstance(ids, Tensor) and pad is not None and pad not in ends:
-        # As transformers would infer it, but in time for the engine to see the padding too.
-        inputs["attention_mask"] = (ids != pad).long()
-    return config
+def _reads_settings(needs: Any) -> bool:
+    """Whether a class's `needs` is a property that depends on the method's settings."""
+    with suppress(AttributeError, TypeError):
+        needs.fget(None)
+        return False
+    return isinstance(needs, property)
+
+
+def _turned_off(method: Method, hook: str) -> bool:
+    """Whether a setting may explain why `needs` lacks the need of `hook`."""
+    for kind in type(method).__mro__:
+        if _reads_settings(vars(kind).get("needs")):
+            return True
+        if hook in vars(kind):
+            # A `needs` from further up knows nothing of this hook, but may turn the method off.
+            return _reads_settings(type(method).needs) and not method.needs
+    return False
+
+
+def _check_hooks(method: Method) -> None:
+    """A hook that would never run, or a method without any, is refused: none is silently off."""
+    name, needs = method.name, method.needs
+    if not any(map(method.defines, ("needs", *_ACTS))):
+        raise PluginError(f"{name} would do nothing: it defines none of {', '.join(_ACTS)}.")
+    for hook, need in HOOKS.items():
+        if method.defines(hook) and need not in needs and not _turned_off(method, hook):
+            raise PluginError(
+                f"{name} defines `{hook}`, which never runs because `needs` lacks {need}."
+            )
+        # A branch may read the attention without steering it.
+        if need in needs and not method.defines(hook) and hook != "attend":
+            raise PluginError(f"{name} needs {need}, but defines no `{hook}`.")
 
 
 def check_images(adapter: Adapter, inputs: dict[str, Any], unread: Tensor) -> None:
@@ -96,12 +91,18 @@ def check_images(adapter: Adapter, inputs: dict[str, Any], unread: Tensor) -> No
 
 
 def check_model(adapter: Adapter, method: Method) -> None:
+    """Refuse a model that cannot supply what the method needs."""
+    if not isinstance(method.needs, set | frozenset) or not method.needs <= set(Need):
+        raise PluginError(f"`needs` of {method.name} is not a property that gives a set of Need.")
     model = type(adapter.model).__name__
     for need in Need:
         if need in method.needs and (reason := adapter.lacks(need)):
             raise UnsupportedError(
                 f"{method.name} needs {need.value}, which {model} cannot supply: {reason}."
             )
+    _check_hooks(method)
+    if Need.HIDDEN_STATES in method.needs and (reason := adapter.lacks(Need.ATTENTION)):
+        raise UnsupportedError(f"{method.name} cannot edit the states of {model}: {reason}.")
     stop_layer = method.contrast_row().stop_layer if Need.CONTRAST_ROW in method.needs else None
     if stop_layer is None:
         return
@@ -144,7 +145,8 @@ def check_call(adapter: Adapter, method: Method, inputs: dict[str, Any], config:
         "guidance_scale": config.guidance_scale not in (None, 1),
         "token_healing": config.token_healing,
         "synced_gpus": inputs.get("synced_gpus"),
-        "output_attentions": config.output_attentions and method.needs & (TAPPED | {Need.BRANCH}),
+        "output_attentions": config.output_attentions
+        and method.needs & (ATTENTION_NEEDS | {Need.BRANCH, Need.HIDDEN_STATES}),
     }
     for what, asked in refused.items():
         if asked:
@@ -152,4 +154,9 @@ def check_call(adapter: Adapter, method: Method, inputs: dict[str, Any], config:
                 f"{method.name} cannot apply with {what}. Leave that out; greedy search, "
                 "sampling and beams all work."
             )
+    if Need.REVIEW in method.needs and (config.num_beams > 1 or config.output_hidden_states):
+        raise UnsupportedError(
+            f"{method.name} takes words back, which it cannot do with beams or with "
+            "output_hidden_states. Pass num_beams=1; greedy search and sampling work."
+        )
     method.check(len(adapter.layers), config)

@@ -1,7 +1,6 @@
 """Compiles a function of tensors ahead of time, and keeps the result for later processes."""
 
 import hashlib
-import inspect
 import json
 import os
 import sys
@@ -24,64 +23,77 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from medvcd_sdk.engine.encodings import content_key
-from medvcd_sdk.engine.graphs import FreeDims, Function, Piece, cut, trace
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.hf.copying import hooks_on
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Method, Need
+from medvcd_sdk.speed.graphs import FreeDims, Function, Piece, cut, trace
+from medvcd_sdk.speed.recording import Recordings
+from medvcd_sdk.store import content_key
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
-_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "cpp.max_horizontal_fusion_size": 8}
-# Making a layer's hundred temporary tensors would take a tenth of its time, on one core.
-_CPU_OPTIONS = {"aot_inductor.allow_stack_allocation": True}
+_OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "cpp.max_horizontal_fusion_size": 8,
+    # Making a layer's hundred temporary tensors would take a tenth of its time, on one core.
+    "aot_inductor.allow_stack_allocation": True,
+}
+_OWN_PACKAGES = ("medvcd_sdk", "medvcd_adapters")
+_VERSIONED = ("torch", "transformers", "abc", "typing")
 # Tracing sets process-wide flags in torch.
 _TRACING = threading.Lock()
 
 
 def cache_folder() -> Path:
+    """Where compiled code is kept."""
     return Path(os.environ.get("MEDVCD_CACHE") or user_cache_path("medvcd")) / "compiled"
 
 
 @cache
-def _source_digest(cls: type) -> bytes:
-    """Remembered for each class, so one that is defined anew is looked at anew."""
-    try:
-        return hashlib.sha256(inspect.getsource(sys.modules[cls.__module__]).encode()).digest()
-    except (OSError, TypeError):
-        # Code from a notebook cannot be compared, so its graph serves this process alone.
-        return os.urandom(32)
+def _package_digest(package: str) -> bytes:
+    if package in _VERSIONED:
+        return f"{torch.__version__} {transformers.__version__} {sys.version}".encode()
+    files = sorted(Path(str(sys.modules[package].__file__)).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
 
 
 @cache
-def _engine_digest() -> bytes:
-    package = Path(__file__).parents[1]
-    files = sorted(path for part in ("engine", "ops") for path in (package / part).glob("*.py"))
-    versions = f"{torch.__version__} {transformers.__version__} {sys.version}".encode()
-    return hashlib.sha256(b"".join([versions, *map(Path.read_bytes, files)])).digest()
+def _class_digest(cls: type) -> bytes:
+    """Remembered for each class, so one that is defined anew is looked at anew."""
+    package = cls.__module__.partition(".")[0]
+    # Other code may import anything, so each process traces it again. Pieces that come out the
+    # same are still not compiled again.
+    return _package_digest(package) if package in _OWN_PACKAGES + _VERSIONED else os.urandom(32)
 
 
 def code_digests(objects: Iterable[object]) -> list[bytes]:
     """Changes whenever the classes of these objects, or the code that traces them, may have."""
     classes = {cls for kind in set(map(type, objects)) for cls in kind.__mro__[:-1]}
-    return [_engine_digest(), *sorted(set(map(_source_digest, classes)))]
+    return sorted(set(map(_class_digest, classes)))
 
 
-def _hardware(device: torch.device) -> str:
-    host = f"{torch.__version__} {sorted(torch.cpu.get_capabilities().items())}"
-    if device.type == "cuda":
-        return f"{host} {device} {torch.cuda.get_device_name(device)}"
-    return f"{host} {torch.get_num_threads()}"
+def _hardware() -> str:
+    capabilities = sorted(torch.cpu.get_capabilities().items())
+    return f"{torch.__version__} {capabilities} {torch.get_num_threads()}"
 
 
 class Compiler:
+    """What a wrapper has compiled for a CPU, or recorded on a GPU."""
+
     def __init__(self) -> None:
+        self.recordings = Recordings()
         self._runners: dict[str, Runner] = {}
-        self.seconds = 0.0
-        """Spent so far on compiling, or on loading what an earlier process compiled."""
+        self._seconds = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """Spent so far on recording, compiling, or loading what an earlier process compiled."""
+        return self._seconds + self.recordings.seconds
 
     @staticmethod
     def check(adapter: Adapter, method: Method) -> None:
+        """Refuse a model or method whose steps cannot be compiled."""
         model = adapter.model
         # The vision tower is not part of a step.
         stepped = {*adapter.decoder.modules(), *adapter.head.modules()}
@@ -89,7 +101,7 @@ class Compiler:
         hooks = [
             hook
             for module in stepped
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            for hook in hooks_on(module).values()
             if not getattr(hook, "__module__", "").startswith("transformers.")
         ]
         hooks += [m for m in stepped if "forward" in vars(m) and not hasattr(m, "_hf_hook")]
@@ -101,11 +113,11 @@ class Compiler:
                 type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
                 for layer in DynamicCache(config=model.config).layers
             ),
-            "its image's keys take the place of cache layers": {s.layer for s in adapter.sites}
-            - {s.layer for s in adapter.sites if not s.cross},
+            "its image's keys take the place of cache layers": adapter.image_cache_layers,
             str(adapter.lacks(Need.ATTENTION)): adapter.lacks(Need.ATTENTION),
             "it is split over devices, or offloaded": len(devices) > 1
             or any(device.type == "meta" for device in devices),
+            "it is on neither a CPU nor a CUDA GPU": {d.type for d in devices} - {"cpu", "cuda"},
             "compiling would freeze the hooks on its decoder or head": hooks,
         }
         for reason, holds in refused.items():
@@ -118,19 +130,18 @@ class Compiler:
         self, key: bytes, function: Function, tensors: list[Tensor], free: Sequence[FreeDims]
     ) -> Runner:
         """Compiled `function`. `key` must cover everything that it depends on but `tensors`."""
-        device = tensors[0].device
         layout = [
             (t.dtype, [dims.get(d, size) for d, size in enumerate(t.shape)], dims or t.stride())
             for t, dims in zip(tensors, free, strict=True)
         ]
-        name = content_key(key, repr(layout), _hardware(device)).hex()
+        name = content_key(key, repr(layout), _hardware()).hex()
         with _TRACING:
             if name not in self._runners:
                 start, path = time.perf_counter(), cache_folder() / f"{name}.json"
                 if not path.is_file():
                     _build(path, function, tensors, free)
-                self._runners[name] = _load(path, device)
-                self.seconds += time.perf_counter() - start
+                self._runners[name] = _load(path)
+                self._seconds += time.perf_counter() - start
         return self._runners[name]
 
 
@@ -156,6 +167,7 @@ def _plain(sizes: Sequence[Any], replace: Callable[[Any], Any]) -> list[Any]:
 
 
 def export(piece: Piece) -> Any:
+    """The piece in the form that the compiler takes."""
     examples = tuple(
         torch.empty_strided(
             *(_plain(sizes, lambda size: size.node.hint) for sizes in (t.shape, t.stride())),
@@ -183,27 +195,27 @@ def _compile(piece: Piece, scratch: Path) -> str:
         (n.op == "get_attr" or str(n.target), n.args, n.kwargs) for n in piece.graph.graph.nodes
     ]
     constants = list(piece.graph.buffers())
-    device = piece.examples[0].device
-    options = _OPTIONS | (_CPU_OPTIONS if device.type == "cpu" else {})
-    name = content_key(repr((code, layout, options)), constants, _hardware(device)).hex() + ".pt2"
+    name = content_key(repr((code, layout, _OPTIONS)), constants, _hardware()).hex() + ".pt2"
     if not (scratch.parent / name).is_file():
         built = scratch / name
-        aoti_compile_and_package(export(piece), package_path=str(built), inductor_configs=options)
+        aoti_compile_and_package(
+            export(piece), package_path=str(built), inductor_configs=dict(_OPTIONS)
+        )
         built.replace(scratch.parent / name)
     return name
 
 
-def _load(path: Path, device: torch.device) -> Runner:
+def _load(path: Path) -> Runner:
     try:
         plan = json.loads(path.read_bytes())
-        # Single-threaded, so that a CUDA graph can capture them.
+        # The public loader checks every argument at every run, which takes longer than a layer.
         pieces = {
             name: torch._C._aoti.AOTIModelPackageLoader(
                 str(path.with_name(name)),
                 "model",
                 True,
                 1,
-                -1 if device.index is None else device.index,
+                -1,
             )
             for name in {name for name, _ in plan["calls"]}
         }
@@ -217,7 +229,7 @@ def _load(path: Path, device: torch.device) -> Runner:
             for name, reads in plan["calls"]:
                 results = pieces[name].run([tensors[index] for index in reads])
                 # A result from the stack comes in a buffer that the piece's next run overwrites.
-                tensors += map(torch.clone, results) if device.type == "cpu" else results
+                tensors += map(torch.clone, results)
         return [tensors[index] for index in plan["results"]]
 
     return run

@@ -23,6 +23,8 @@ class Hypotheses:
 
 @dataclass(frozen=True)
 class Beams:
+    """A beam search as it stands between two steps."""
+
     length: int
     running: Hypotheses
     finished: Hypotheses
@@ -35,10 +37,13 @@ class Beams:
 
     @property
     def sequences(self) -> Tensor:
+        """The running beams' tokens: (rows, length)."""
         return self.running.tokens.flatten(0, 1)[:, : self.length]
 
 
 class BeamSearch:
+    """Takes the steps. `first` is where the search starts."""
+
     def __init__(self, model: Any, config: Any, stopping_criteria: Any, prompts: Tensor) -> None:
         self.model, self.config, self.stopping_criteria = model, config, stopping_criteria
         self.start = prompts.shape[1]

@@ -4,6 +4,7 @@ Compiling thirty layers takes ten times as long as compiling the three pieces th
 start, any layer, and the head.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,15 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from medvcd_sdk.engine.sums import REWRITES
-
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-FreeDims = Mapping[int, str]
-"""The dimensions of a tensor that may have any size. Those of one name have the same."""
+FreeDims = Mapping[int, tuple[str, int]]
+"""The dimensions of a tensor that may vary: each is a named size, plus a constant."""
 
 
 def end_piece(*_: object) -> None:
@@ -42,8 +40,14 @@ def trace(
     function: Function, tensors: Sequence[Tensor], free: Sequence[FreeDims]
 ) -> fx.GraphModule:
     """The tensors traced hold no data, so a step that reads a value on the host fails here."""
+    from torch._subclasses import FakeTensorMode
+
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
-    sizes = {n: t.shape[d] for t, dims in zip(tensors, free, strict=True) for d, n in dims.items()}
+    sizes = {
+        name: tensor.shape[dim] - more
+        for tensor, dims in zip(tensors, free, strict=True)
+        for dim, (name, more) in dims.items()
+    }
     symbols: dict[str, Any] = {
         name: mode.from_tensor(torch.empty(size), static_shapes=False).shape[0]
         for name, size in sizes.items()
@@ -53,12 +57,15 @@ def trace(
         like: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
         if not dims:
             return torch.empty_strided(tensor.shape, tensor.stride(), **like)
-        shape = [symbols[dims[d]] if d in dims else size for d, size in enumerate(tensor.shape)]
+        shape = [
+            symbols[dims[d][0]] + dims[d][1] if d in dims else size
+            for d, size in enumerate(tensor.shape)
+        ]
         return torch.empty(shape, **like)
 
     with mode:
         fakes = list(map(stand_in, tensors, free))
-        graph = make_fx(lambda *given: list(function(given)), REWRITES, "symbolic")(*fakes)
+        graph = make_fx(lambda *given: list(function(given)), tracing_mode="symbolic")(*fakes)
     if fixed := [name for name, size in symbols.items() if size.node.expr.is_number]:
         raise ValueError(f"The step holds only for the present {fixed[0]}.")
     return graph
@@ -66,6 +73,8 @@ def trace(
 
 @dataclass(frozen=True)
 class Piece:
+    """A part of a step that is compiled on its own."""
+
     graph: fx.GraphModule
     reads: list[int]
     """Indices into the step's tensors: its arguments, then each piece's results in turn."""
@@ -86,7 +95,12 @@ def _read_sizes_from_arguments(nodes: list[fx.Node], arguments: list[fx.Node]) -
     }
     for node in nodes:
         if node.target is torch.ops.aten.sym_size.int:
-            node.args = sources.get(str(node.meta["val"]), node.args)
+            more, symbol = node.meta["val"].node.expr.as_coeff_Add()
+            if source := sources.get(str(symbol)):
+                with node.graph.inserting_before(node):
+                    size = node.graph.call_function(node.target, source)
+                node.target, node.args = operator.add, (size, int(more))
+                size.meta["val"] = source[0].meta["val"].shape[source[1]]
 
 
 def _used_outside(node: fx.Node, group: set[fx.Node]) -> bool:

@@ -11,7 +11,8 @@ _ABSENT = object()
 
 
 @contextmanager
-def holding(swaps: Sequence[tuple[Place, Any]]) -> Iterator[None]:
+def temporarily_set(swaps: Sequence[tuple[Place, Any]]) -> Iterator[None]:
+    """Give each place its value, and afterwards restore what it held."""
     before = [holder.get(name, _ABSENT) for (holder, name), _ in swaps]
     try:
         for (holder, name), value in swaps:

@@ -1,0 +1,350 @@
+"""The attention that a steered decoder runs.
+
+The prompt attends as it always does, while its history is summed. The method steers the newest
+token: by a bias that a fused kernel applies, or by weights of its own.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from medvcd_sdk.engine import fused, reading
+from medvcd_sdk.engine.history import History, keep_waiting
+from medvcd_sdk.engine.memory import Memory, resize, take_rows
+from medvcd_sdk.engine.passes import (
+    Keys,
+    Layer,
+    Pass,
+    PromptPass,
+    as_visible,
+    for_last_queries,
+)
+from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.attention import Attention, Mix, PromptAttention, mix_with_bias
+from medvcd_sdk.plugin.method import Method, Need
+
+# The history is brought up to date at each refresh, and at least this often.
+_MOST_WAITING = 32
+
+
+def spare_room(device: torch.device) -> int:
+    """Room for keys grows in multiples of this. A compiled step attends over the empty ones too."""
+    return 64 if device.type == "cpu" else 256
+
+
+class SteeredAttention:
+    """Computes every attention site of one call, and owns what they keep from step to step.
+
+    `visual` and `real` are (batch, keys) bool. `active` rows are steered; None means all.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        method: Method,
+        visual: Tensor | None,
+        real: Tensor,
+        active: Tensor | None = None,
+        history: Sequence[Memory] | None = None,
+    ) -> None:
+        needs = method.needs
+        self.method, self.sites = method, adapter.sites
+        self.row = method.contrast_row() if Need.CONTRAST_ROW in needs else None
+        self.queries = 2 if self.row else 1
+        self._image_in_cross = adapter.image_in_cross_attention
+        self._needs = needs
+        self._attends = [
+            Need.ATTENTION in needs and method.steers_layer(s.layer) for s in self.sites
+        ]
+        # Only a bias can do without each step's weights, and so let their history wait.
+        waits = {Need.BIAS, Need.HISTORY} <= needs and Need.ATTENTION not in needs
+        gaps = (step for step in range(1, _MOST_WAITING) if method.refreshes(step))
+        self._room_to_wait = next(gaps, _MOST_WAITING) if waits and not method.search() else 1
+        self._waiting = self._refreshes = 0
+        self.capacity = real.shape[1]
+        self.shared = Memory(other={} if active is None else {"active": active})
+        """`real`, `visual` and `hidden` keys, and `active` rows unless all are."""
+        self.layers = [Memory() for _ in self.sites]
+        """What the method and the history keep for each site."""
+        self.fused = [Memory() for _ in self.sites]
+        """Each site's bias as its fused kernel takes it, and its waiting queries."""
+        if history:
+            self.layers = resize(history, self.capacity - history[0].per_key["received"].shape[-1])
+        if visual is not None and self._image_in_cross:
+            self.shared.other["visual_runs"] = visual
+        elif visual is not None:
+            self._mark(self.shared.per_key, visual)
+            self.shared.per_key["real"] = real
+
+    @property
+    def memories(self) -> list[Memory]:
+        """All that follows the rows."""
+        return [self.shared, *self.layers, *self.fused]
+
+    @property
+    def extra_keys(self) -> int:
+        """The most keys that a site's bias adds to its own."""
+        return max(map(fused.extra_keys, self.fused), default=0)
+
+    @property
+    def lets_history_wait(self) -> bool:
+        """Whether most steps only keep their queries, for a later one to add to the history."""
+        return self._room_to_wait > 1
+
+    def schedule(self, index: int) -> dict[str, Any]:
+        """The fields of the Pass that follows `index` new tokens, and count that pass as run."""
+        refresh = self.method.refreshes(index) or (not index and Need.BIAS in self._needs)
+        waiting = self._waiting
+        catches_up = refresh or waiting + 1 == self._room_to_wait
+        self._waiting = 0 if catches_up else waiting + 1
+        self._refreshes += refresh
+        return {"refresh": refresh, "catches_up": catches_up, "waiting": waiting}
+
+    def reserve(self, capacity: int) -> None:
+        """Have room for this many keys."""
+        change, self.capacity = capacity - self.capacity, capacity
+        (self.shared,) = resize([self.shared], change)
+        self.layers, self.fused = (
+            self._resized(each, change) for each in (self.layers, self.fused)
+        )
+
+    def reorder(self, rows: Tensor) -> None:
+        """Hold these rows."""
+        self.shared, *rest = take_rows(self.memories, rows)
+        self.layers, self.fused = rest[: len(self.sites)], rest[len(self.sites) :]
+
+    def add_unsteered_rows(self, rows: int, padding: int, device: torch.device) -> None:
+        """Follow the steered rows with as many that attend plainly, after `padding` new keys."""
+        self.reorder(torch.arange(rows, device=device).repeat(2))
+        steered = torch.arange(2 * rows, device=device) < rows
+        self.shared.other["active"] = steered & self.shared.other.get("active", True)
+        for memory in self.fused:
+            fused.add_unsteered_rows(memory, rows, padding)
+        (self.shared,) = resize([self.shared], 0, padding)
+        self.layers = self._resized(self.layers, 0, padding)
+        self.capacity += padding
+
+    def _resized(self, memories: list[Memory], change: int, front: int = 0) -> list[Memory]:
+        pairs = list(zip(self.sites, memories, strict=True))
+        resized = iter(resize([memory for site, memory in pairs if not site.cross], change, front))
+        return [memory if site.cross else next(resized) for site, memory in pairs]
+
+    def _mark(self, store: dict[str, Tensor], visual: Tensor) -> None:
+        store["visual"] = visual
+        if self.row:
+            store["hidden"] = self.row.hide(visual)
+
+    def attend(
+        self,
+        now: Pass,
+        site: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        position_bias: Tensor | None = None,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        """One site's attention, with the arguments and result of transformers' interface."""
+        if torch.is_autocast_enabled(device := query.device.type):
+            query, key, value = (
+                t.to(torch.get_autocast_dtype(device)) for t in (query, key, value)
+            )
+            with torch.autocast(device, enabled=False):
+                options = attention_mask, scaling, softcap, position_bias
+                return self.attend(now, site, query, key, value, *options)
+        now.sites_run += 1
+        heads = key.shape[1]
+        if position_bias is not None:
+            position_bias = position_bias.expand(len(key), -1, -1, -1).unflatten(1, (heads, -1))
+        keys = self._keys(now, site, key, attention_mask)
+        scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+        layer = Layer(site, keys, key, value, scaling, softcap, position_bias)
+        query = query.unflatten(1, (heads, -1))
+        parts = self._attend_prompt(now, layer, query) if isinstance(now, PromptPass) else []
+        parts.append(
+            self._attend_newest(now, layer, query[:, :, :, -self.queries :] if parts else query)
+        )
+        parts = [part.permute(0, 3, 1, 2, 4) for part in parts]
+        return (torch.cat(parts, 1) if parts[1:] else parts[0]).contiguous().flatten(2, 3), None
+
+    def _keys(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Keys:
+        cross = self.sites[site].cross
+        identity = (cross, key.device, key.dtype, id(mask) if mask is not None else -key.shape[2])
+        if identity not in now.views:
+            with now.shared_work():
+                now.views[identity] = self._view(now, site, key, mask)
+        return now.views[identity]
+
+    def _view(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Keys:
+        cross, (batch, _, length, _) = self.sites[site].cross, key.shape
+        offset = 0 if cross else now.length - length
+        if offset < 0 or (mask is not None and (mask.ndim != 4 or mask.shape[1] != 1)):
+            raise UnsupportedError(
+                f"{type(self.sites[site].module).__name__} attends over keys or masks that are not "
+                "one for each token, which the engine cannot steer."
+            )
+        window = slice(offset, offset + length)
+        places = torch.arange(offset, offset + length, device=key.device)
+        own = places < 0 if cross else places == now.slot
+        seen = (~own if cross else places <= now.slot).expand(batch, 1, 1, -1)
+        if mask is not None:
+            row = mask[..., :length].narrow(2, -min(self.queries, mask.shape[2]), 1)
+            seen = seen & as_visible(row)
+        store = self.shared.other if cross else self.shared.per_key
+        if cross and "visual" not in store and "visual_runs" in store:
+            runs = store["visual_runs"].to(key.device)
+            self._mark(store, runs.repeat_interleave(length // runs.shape[1], 1) & seen[:, 0, 0])
+        visual = store["visual"][:, None, window].to(key.device) if "visual" in store else None
+        if self.row:
+            # The contrast row has its own key, which comes next, in place of the token's.
+            contrast = (seen & ~own) | (seen & own).roll(1, -1)
+            if "hidden" in store:
+                contrast = contrast & ~store["hidden"][:, None, None, window].to(key.device)
+            seen = torch.cat([seen, contrast], 2)
+        wide = torch.promote_types(key.dtype, torch.float32)
+        keys = Keys(mask, window, places, own, seen.unsqueeze(2), visual, wide)
+        if any(self._attends):
+            keys.derived["bias"] = keys.bias  # Now, so that it counts as shared work.
+        return keys
+
+    def _per_key(self, layer: Layer, name: str, *middle: int) -> Tensor:
+        store, key = self.layers[layer.site].per_key, layer.key
+        if name not in store:
+            capacity = key.shape[2] if self.sites[layer.site].cross else self.capacity
+            store[name] = key.new_zeros(*key.shape[:2], *middle, capacity, dtype=layer.keys.wide)
+        return store[name][..., layer.keys.window]
+
+    def _history(self, layer: Layer, group: int) -> History | None:
+        if Need.HISTORY not in self._needs:
+            return None
+        gives = layer.keys.visual is not None and not self.sites[layer.site].cross
+        to_image = self._per_key(layer, "to_image") if gives else None
+        return History(self._per_key(layer, "received", group), to_image)
+
+    def _attend_prompt(self, now: PromptPass, layer: Layer, query: Tensor) -> list[Tensor]:
+        site, keys, count = self.sites[layer.site], layer.keys, query.shape[3] - self.queries
+        history, parts = self._history(layer, query.shape[2]), []
+        first = None if site.cross else layer.key.shape[2] - query.shape[3]
+        prompt, real = query[:, :, :, :count], now.real[:, :count].to(query.device)
+        steers = Need.PROMPT_ATTENTION in self._needs and self.method.steers_layer(site.layer)
+        unfused = steers or layer.softcap is not None or layer.position_bias is not None
+        if count and (unfused or first is None or (first and keys.source is None)):
+            steer = partial(self._steer_prompt, layer) if steers else None
+            parts.append(reading.attend_in_blocks(layer, prompt, first, real, history, steer))
+        elif count and first is not None:
+            parts.append(reading.attend_fused(layer, prompt, first, real, history))
+        if history and not site.cross:
+            sums = self.layers[layer.site].per_key
+            now.history.append(
+                Memory({n: t[..., : int(now.slot)].clone() for n, t in sums.items()})
+            )
+        return parts
+
+    def _steer_prompt(self, layer: Layer, logits: Tensor, own: slice) -> Tensor:
+        keys = layer.keys
+        assert keys.visual is not None
+        last = keys.places.where(keys.visual, -1).amax(-1, keepdim=True)
+        after = (keys.places[own] > last)[:, :, None, :, None]
+        visual = keys.visual[:, :, None, None, : logits.shape[-1]]
+        shown = PromptAttention(self.sites[layer.site].layer, logits, visual, after)
+        return self.where_active(self.method.attend_prompt(shown), logits)
+
+    def where_active(self, steered: Tensor, plain: Tensor | float) -> Tensor:
+        """`steered` in the rows that the method steers, and `plain` in the others."""
+        if (active := self.shared.other.get("active")) is None:
+            return steered
+        return steered.where(active.to(steered.device).view(-1, *[1] * (steered.ndim - 1)), plain)
+
+    def _attend_newest(self, now: Pass, layer: Layer, query: Tensor) -> Tensor:
+        """The output for the newest token and its contrast row, shaped like `query`."""
+        keys = layer.keys
+        unfused = self._attends[layer.site] or layer.softcap is not None
+        sums = now.catches_up and Need.HISTORY in self._needs
+        renews = now.refresh and Need.BIAS in self._needs
+        reports = isinstance(now, PromptPass) and {Need.ATTENTION, Need.BRANCH} <= self._needs
+        position_bias = layer.position_bias
+        if position_bias is not None:
+            position_bias = for_last_queries(position_bias, keys.own, self.queries)
+        site, kept = self.sites[layer.site], self.fused[layer.site]
+        attend_fused = partial(fused.attend, now, layer, kept, self._refreshes, position_bias)
+        if self.lets_history_wait:
+            query = keep_waiting(now, kept.other, query, self._room_to_wait)
+        if not (unfused or sums or renews or reports):
+            return attend_fused(query)
+        key = layer.key.to(keys.wide)
+        logits = layer.logits(query, key) + keys.bias
+        if position_bias is not None:
+            logits = logits + position_bias
+        weights = logits.softmax(-1)
+        if self.row and site.cross:
+            # With the whole image hidden the row reads nothing, not an even mix of it.
+            weights = weights * keys.seen
+        history = self._history(layer, query.shape[2])
+        if history and sums and "queries" in kept.other and not isinstance(now, PromptPass):
+            history.add_waiting(now, layer._replace(key=key), kept.other["queries"], site.cross)
+        elif history and sums:
+            history.add(keys, weights[:, :, :, :1], keys.own.unsqueeze(0))
+        if isinstance(now, PromptPass) and reports:
+            now.last_attention.append(pad(weights[:, :, :, 0].mean((1, 2)), (keys.window.start, 0)))
+        memory = self.layers[layer.site].other
+        held = dict(memory) if now.in_place else {}
+        attention = Attention(
+            layer=site.layer,
+            cross=site.cross,
+            refresh=now.refresh,
+            logits=logits[:, :, :, 0],
+            weights=weights[:, :, :, 0],
+            contrast_logits=logits[:, :, :, 1] if self.row else None,
+            keys=key,
+            values=layer.value,
+            logits_for=partial(layer.logits, query[:, :, :, 0]),
+            position_bias=None if position_bias is None else position_bias[:, :, :, 0],
+            visible=keys.visible,
+            mask=keys.bias[:, :, :, 0],
+            own=keys.own,
+            visual=keys.visual,
+            received=history.received if history else None,
+            to_image=history.to_image if history else None,
+            per_key=partial(self._per_key, layer),
+            memory=memory,
+            handed_on=now.handed_on,
+        )
+        if unfused:
+            output = self._read(layer, weights, self._mix(layer, attention))
+        else:
+            if renews:
+                capacity = key.shape[2] if site.cross else self.capacity
+                bias = self.method.attention_bias(attention)
+                fused.keep_bias(now, layer, kept, bias, query, capacity, self.where_active)
+            output = attend_fused(query)
+        # Last, and by way of copies, since the method may have handed on what it held before.
+        stored = {name: memory[name].clone() for name in held if memory[name] is not held[name]}
+        memory.update({name: held[name].copy_(new) for name, new in stored.items()})
+        return output
+
+    def _mix(self, layer: Layer, attention: Attention) -> Mix:
+        if self._attends[layer.site]:
+            return self.method.attend(attention)
+        if Need.BIAS in self._needs:
+            return mix_with_bias(attention, self.method.attention_bias)
+        return Mix(attention.weights)
+
+    def _read(self, layer: Layer, weights: Tensor, mix: Mix) -> Tensor:
+        mix = Mix(*mix)
+        rows = [
+            plain if steered is None else self.where_active(steered, plain)
+            for plain, steered in zip(weights.unbind(3), mix[::2], strict=False)
+        ]
+        read = torch.stack(rows, 3).flatten(2, 3).to(layer.value.dtype) @ layer.value
+        output: Tensor = read.unflatten(2, (-1, self.queries))
+        if mix.extra is not None:
+            output[:, :, :, 0].add_(self.where_active(mix.extra, 0))
+        return output

@@ -1,0 +1,215 @@
+"""One forward pass of the model, with the method's hooks on its layers."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medvcd_sdk.engine.attention import SteeredAttention
+from medvcd_sdk.engine.passes import Pass, PromptPass
+from medvcd_sdk.engine.tokens import map_tokens
+from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.hf.loop import Kwargs
+from medvcd_sdk.hf.routing import use_dense_masks
+from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need, States, Step
+
+Args = tuple[Any, ...]
+STUDIED = "studied "
+"""Starts the names under which the shared memory keeps what `Method.study_prompt` gave."""
+
+
+def _repeat_last(value: Tensor) -> Tensor:
+    return torch.cat([value, value[:, -1:]], 1)
+
+
+def _replace_last(hidden: Tensor, last: Tensor) -> Tensor:
+    return torch.cat([hidden[..., :-1, :], last.to(hidden)], -2)
+
+
+def _edit_first(output: Any, edit: Callable[[Tensor], Tensor]) -> Any:
+    return (edit(output[0]), *output[1:]) if isinstance(output, tuple) else edit(output)
+
+
+def _on_input(module: nn.Module, edit: Callable[[Tensor], Tensor | None]) -> None:
+    """Show `edit` the hidden states that enter `module`, and use what it returns."""
+
+    def hook(_: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        edited = edit(args[0] if args else kwargs["hidden_states"])
+        if edited is None:
+            return None
+        return (
+            ((edited, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": edited})
+        )
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def on_output(module: nn.Module, edit: Callable[[Tensor], Tensor]) -> None:
+    """Put what `edit` makes of them in place of the hidden states that leave `module`."""
+    module.register_forward_hook(lambda _, __, output: _edit_first(output, edit))
+
+
+def _without_contrast_row(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A recurrent state can neither hide the image nor fork, so the row copies its token."""
+    hidden = args[0] if args else kwargs["hidden_states"]
+
+    def cut(value: Any) -> Any:
+        per_token = isinstance(value, Tensor) and value.ndim > 1
+        return value[:, :-1] if per_token and value.shape[1] >= hidden.shape[1] else value
+
+    output = forward(*map(cut, args), **{name: cut(value) for name, value in kwargs.items()})
+    return _edit_first(output, _repeat_last)
+
+
+class SteeredModel:
+    """Hooks `generator`, part of a weight-sharing copy, and runs its forward passes."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        method: Method,
+        generator: Any,
+        attention: SteeredAttention | None,
+        studied: Mapping[str, Tensor],
+    ) -> None:
+        self.adapter, self.method, self.generator = adapter, method, generator
+        self.attention = attention
+        self.row = attention.row if attention else None
+        self.prefix = "decoder_" if generator.config.is_encoder_decoder else ""
+        """Of the names of the decoder's arguments."""
+        self._forward = generator.forward
+        # Where `generate` leaves positions to the model, rotary ones must be spelt out for the row.
+        text = generator.config.get_text_config(decoder=True)
+        self._takes_positions = bool(getattr(text, "rope_parameters", None)) and (
+            f"{self.prefix}position_ids" in inspect.signature(self._forward).parameters
+        )
+        self._now = Pass(slot=0, length=0)
+        self._positioned = False
+        layers = adapter.layers if method.needs else []
+        if attention:
+            use_dense_masks(adapter.model, adapter.decoder)
+            for index, site in enumerate(adapter.sites):
+                adapter.tap(site.module, partial(self._attend, index))
+            _on_input(adapter.layers[0], self._enter)
+            attention.shared.other.update({STUDIED + name: t for name, t in studied.items()})
+        if Need.HIDDEN_STATES in method.needs:
+            for index, layer in enumerate(layers):
+                on_output(layer, partial(self._edit_states, index))
+        if self.row:
+            for mixer in adapter.mixers:
+                mixer.forward = partial(_without_contrast_row, mixer.forward)
+            self._stop_early(self.row.stop_layer)
+        if Need.EARLY_LOGITS in method.needs:
+            for index in sorted(method.early_layers(len(layers))):
+                _on_input(layers[index], lambda h: self._now.early_states.append(self._own(h)))
+
+    def tokens(self, inputs: Kwargs) -> Any:
+        """The ids or embeddings among `forward`'s arguments."""
+        ids = inputs.get(f"{self.prefix}input_ids")
+        return inputs[f"{self.prefix}inputs_embeds"] if ids is None else ids
+
+    def run(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Step]:
+        """The model's output, and the newest token's logits. The cache keeps the contrast row."""
+        if self.row:
+            inputs = self._with_contrast_row(inputs, now)
+        if isinstance(now, PromptPass) and self.method.needs & {
+            Need.HISTORY,
+            Need.PROMPT_ATTENTION,
+        }:
+            inputs = self.adapter.reading_every_token(inputs)
+        self._now = now
+        try:
+            output = self._forward(**inputs)
+        finally:
+            self._now = Pass(slot=0, length=0)
+        if self.method.needs & ATTENTION_NEEDS and not now.sites_run:
+            raise UnsupportedError(
+                "The model ran without calling its attention modules, so the method cannot apply. "
+                "Undo whatever replaced their `forward`."
+            )
+        wide = torch.promote_types(output.logits.dtype, torch.float32)
+        early = None
+        if now.early_states:
+            early = torch.stack([h.to(now.early_states[-1].device) for h in now.early_states], 1)
+            early = self.adapter.final_norm(early) if self.method.norms_early_logits else early
+            early = self.adapter.head(early).to(output.logits.device, wide)
+        contrast = output.logits[:, -1].to(wide) if self.row else None
+        return output, Step(index, self._own(output.logits).to(wide), contrast, early)
+
+    def _attend(self, site: int, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        assert self.attention
+        return self.attention.attend(self._now, site, *args, **kwargs)
+
+    def _own(self, hidden: Tensor) -> Tensor:
+        return hidden[:, -2 if self.row else -1]
+
+    def _enter(self, hidden: Tensor) -> Tensor | None:
+        now = self._now
+        if isinstance(now, PromptPass) and hidden.ndim == 3:
+            new, old = hidden[..., : now.real.shape[1], :], now.embeddings
+            now.embeddings = new if old is None else torch.cat([old, new], -2)
+        if self.row and self.row.stop_layer == 0:
+            now.stopped_state = self._pool(hidden)
+        if self.row and not self._positioned:
+            # Such a model counts positions itself, and put the contrast row one too far.
+            return _replace_last(hidden, hidden[..., -2:-1, :])
+        return None
+
+    def _edit_states(self, layer: int, hidden: Tensor) -> Tensor:
+        assert self.attention
+        held = self.attention.shared.other.items()
+        studied = {n[len(STUDIED) :]: t.to(hidden.device) for n, t in held if n.startswith(STUDIED)}
+        edited = self.method.edit_states(States(layer, hidden, studied))
+        return (
+            hidden if edited is hidden else self.attention.where_active(edited.to(hidden), hidden)
+        )
+
+    def _pool(self, hidden: Tensor) -> Tensor:
+        """The running mean of the embeddings that the contrast row may see."""
+        assert self.attention
+        shared, now = self.attention.shared, self._now
+        if isinstance(now, PromptPass):
+            assert now.embeddings is not None
+            seen = (shared.per_key["real"] & ~shared.per_key["hidden"]).to(hidden.device)
+            seen = seen[:, None, : now.embeddings.shape[1]]
+            seen = seen.to(torch.promote_types(hidden.dtype, torch.float32))
+            shared.other["pooled"] = seen @ now.embeddings.to(seen.dtype)
+            shared.other["pooled_count"] = seen.sum(-1, keepdim=True)
+        else:
+            shared.other["pooled"].add_(hidden[:, :1])
+            shared.other["pooled_count"].add_(1)
+        return shared.other["pooled"] / shared.other["pooled_count"]
+
+    def _stop_early(self, stop_layer: int | None) -> None:
+        """Swap the row's early state in after the last layer; the model's own head reads it."""
+        layers = self.adapter.layers
+        if stop_layer is None or stop_layer == len(layers):
+            return
+
+        def capture(hidden: Tensor) -> None:
+            self._now.stopped_state = hidden[..., -1:, :].clone()
+
+        def swap(hidden: Tensor) -> Tensor:
+            assert self._now.stopped_state is not None
+            return _replace_last(hidden, self._now.stopped_state)
+
+        if stop_layer:
+            _on_input(layers[stop_layer], capture)
+        on_output(layers[-1], swap)
+
+    def _with_contrast_row(self, inputs: Kwargs, now: Pass) -> Kwargs:
+        positions = f"{self.prefix}position_ids"
+        if self._takes_positions and inputs.get(positions) is None:
+            tokens = self.tokens(inputs)
+            back = torch.arange(1 - tokens.shape[1], 1, device=tokens.device)
+            inputs = {**inputs, positions: (now.slot + back).unsqueeze(0)}
+        self._positioned = inputs.get(positions) is not None
+        names = [self.prefix + name for name in self.adapter.per_token_inputs]
+        inputs = map_tokens(inputs, names, _repeat_last)
+        if inputs.get("logits_to_keep"):
+            inputs["logits_to_keep"] = 2
+        return inputs

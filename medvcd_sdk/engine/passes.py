@@ -1,0 +1,140 @@
+"""Where one forward pass stands, and which keys its last queries may see.
+
+A pass holds any prompt tokens, then the newest token, then its contrast row if there is one.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from medvcd_sdk.engine.memory import Memory
+from medvcd_sdk.ops import MASKED
+
+
+def prepend_by_copying(states: Tensor, extra: Tensor, version: object) -> Tensor:
+    """`extra` keys or values, and then a layer's own."""
+    return torch.cat([extra, states], 2)
+
+
+@dataclass(kw_only=True)
+class Pass:
+    """One forward pass. Its numbers are tensors where the pass is to be compiled."""
+
+    slot: int | Tensor
+    """The newest token's index."""
+    length: int
+    """The keys that a full-attention layer holds during the pass."""
+    refresh: bool = False
+    catches_up: bool = True
+    """Whether the history is brought up to date. If not, the newest query waits."""
+    waiting: int | Tensor = 0
+    """How many queries of the passes before this one are waiting."""
+    in_place: bool = False
+    """Whether what a method stores must go into the tensors that it replaces."""
+    prepend: Callable[[Tensor, Tensor, object], Tensor] = prepend_by_copying
+    """Puts extra keys or values before a layer's own. The third argument changes when they do."""
+    shared_work: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Encloses work that one layer does for all."""
+
+    # What the layers find, for each other and for whoever runs the pass.
+    views: dict[Any, "Keys"] = field(default_factory=dict)
+    handed_on: dict[str, Tensor] = field(default_factory=dict)
+    early_states: list[Tensor] = field(default_factory=list)
+    stopped_state: Tensor | None = None
+    sites_run: int = 0
+
+
+@dataclass(kw_only=True)
+class PromptPass(Pass):
+    """The pass that reads a prompt, or the part of it that the cache lacks."""
+
+    real: Tensor
+    """Which of its tokens are not padding: (batch, tokens), bool."""
+    embeddings: Tensor | None = None
+    """Of the prompt so far, unless the model keeps several residual streams."""
+    history: list[Memory] = field(default_factory=list)
+    """Each layer's, as it stood before the last token, which is where a later call resumes."""
+    last_attention: list[Tensor] = field(default_factory=list)
+
+
+def as_visible(mask: Tensor) -> Tensor:
+    """A mask that is boolean or to be added to logits, as booleans."""
+    return mask if mask.dtype == torch.bool else mask > -1e4
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype, masked: float = MASKED) -> Tensor:
+    """A boolean mask as a term to add to logits."""
+    return torch.full_like(visible, masked, dtype=dtype).masked_fill_(visible, 0)
+
+
+def for_last_queries(per_query: Tensor, own: Tensor, queries: int) -> Tensor:
+    """The newest token's row of a mask or bias, then the contrast row's.
+
+    That is the same, but the contrast row has its own key, which comes next, in place of the
+    token's.
+    """
+    row = per_query.narrow(-2, -min(queries, per_query.shape[-2]), 1)
+    if queries == 1:
+        return row
+    swapped = row.where(~own.roll(1), row.roll(1, -1)).where(~own, row.roll(-1, -1))
+    return torch.cat([row, swapped], -2)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """What the last queries may see. Layers that are given the same mask share one."""
+
+    source: Tensor | None
+    """The mask that the model gave."""
+    window: slice
+    """The places, among all the call's keys, of those that the layer holds."""
+    places: Tensor
+    own: Tensor
+    """The newest token's key, bool: (keys,)."""
+    seen: Tensor
+    """By the newest token and by any contrast row, bool: (batch, 1, 1, 1 or 2, keys)."""
+    visual: Tensor | None
+    """Bool: (batch, 1, keys)."""
+    wide: torch.dtype
+    derived: dict[Any, Any] = field(default_factory=dict)
+    """Other forms of the mask, each made by the first layer that wants it."""
+
+    @property
+    def visible(self) -> Tensor:
+        """By the newest token: (batch, 1, keys)."""
+        return self.seen[:, :, 0, 0]
+
+    @property
+    def bias(self) -> Tensor:
+        """`seen` as a term to add to logits."""
+        if "bias" not in self.derived:
+            self.derived["bias"] = as_bias(self.seen, self.wide)
+        bias: Tensor = self.derived["bias"]
+        return bias
+
+
+class Layer(NamedTuple):
+    """What one attention module hands over beside its queries."""
+
+    site: int
+    """Its place among the adapter's sites."""
+    keys: Keys
+    key: Tensor
+    value: Tensor
+    """Both (batch, heads, keys, width)."""
+    scaling: float
+    softcap: float | None
+    position_bias: Tensor | None
+    """(batch, heads, group, queries, keys)."""
+
+    def logits(self, query: Tensor, key: Tensor) -> Tensor:
+        """(batch, heads, ..., width) queries on (batch, heads, keys, width) keys."""
+        # In 16 bits, an offset that all the logits share would round their differences away.
+        wide = self.keys.wide
+        logits = (query.flatten(2, -2).to(wide) * self.scaling) @ key.to(wide).mT
+        logits = logits.unflatten(2, query.shape[2:-1])
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap

@@ -1,0 +1,101 @@
+"""How a prompt's tokens attend, while their attention is summed into the history."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from medvcd_sdk.engine.history import History
+from medvcd_sdk.engine.passes import Keys, Layer, as_bias, as_visible
+
+# Queries whose weights are written out at once, so that no length × length matrix is held.
+_BLOCK = 256
+
+
+def sees_ahead(keys: Keys, queries: int) -> bool:
+    """Whether the mask lets a prompt token see a later one."""
+    if keys.source is None or keys.source.shape[2] < queries:
+        return keys.source is not None
+    return bool(as_visible(keys.source[..., : len(keys.own)][..., -queries:]).triu(1).any())
+
+
+def attend_fused(
+    layer: Layer, query: Tensor, first: int, real: Tensor, history: History | None
+) -> Tensor:
+    """Self-attention of (batch, heads, group, tokens, width) queries, with no weights written out.
+
+    The first query's own key is number `first`. `real`, (batch, tokens), is False for padding.
+    """
+    keys, (heads, group, count) = layer.keys, query.shape[1:4]
+    # A prompt that sees ahead sees its last token too.
+    reach = first + count + (keys.source is not None)
+    if keys.source is not None and "prompt" not in keys.derived:
+        seen = as_visible(keys.source[:, :, :count, :reach])
+        keys.derived["prompt"] = as_bias(seen, query.dtype, -torch.inf)
+    mask = keys.derived.get("prompt")
+
+    def for_each_head(states: Tensor) -> Tensor:
+        return states[:, :, None, :reach].expand(-1, -1, group, -1, -1).flatten(1, 2)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=layer.scaling
+        )
+
+    query, key = query.flatten(1, 2), for_each_head(layer.key)
+    if history:
+        # With the image's indicator for values, attention yields each query's share on the image.
+        # Its gradient by those values is each key's sum of weights, from the same fused kernel.
+        with torch.inference_mode(False), torch.enable_grad():
+            assert keys.visual is not None or history.to_image is None
+            on = keys.visible if keys.visual is None else keys.visual
+            indicator = torch.empty_like(key).copy_(on[..., :reach, None]).requires_grad_()
+            saved = [t.clone() if t.is_inference() else t for t in (query, key)]
+            mask = mask.clone() if mask is not None and mask.is_inference() else mask
+            shares = attend(saved[0], saved[1], indicator)
+            counted = torch.empty_like(shares).copy_(real[:, None, :, None])
+            (sums,) = torch.autograd.grad(shares, indicator, counted)
+        history.received[..., :reach].add_(sums[..., 0].unflatten(1, (heads, group)))
+        if history.to_image is not None:
+            given = shares.detach()[..., 0].unflatten(1, (heads, group))
+            torch.mean(given, 2, dtype=keys.wide, out=history.to_image[..., first : first + count])
+    return attend(query, key, for_each_head(layer.value)).unflatten(1, (heads, group))
+
+
+def attend_in_blocks(
+    layer: Layer,
+    query: Tensor,
+    first: int | None,
+    real: Tensor,
+    history: History | None,
+    steer: Callable[[Tensor, slice], Tensor] | None,
+) -> Tensor:
+    """As `attend_fused`, for what no fused kernel does. `first` is None in cross-attention."""
+    keys, count = layer.keys, query.shape[3]
+    reach = layer.key.shape[2] if first is None else first + count + 1
+    key, value = layer.key[:, :, :reach].to(keys.wide), layer.value[:, :, :reach]
+    output = value.new_empty(*query.shape[:4], value.shape[-1])
+    for start in range(0, count, _BLOCK):
+        block = slice(start, min(start + _BLOCK, count))
+        own = slice((first or 0) + block.start, (first or 0) + block.stop)
+        logits = layer.logits(query[:, :, :, block], key)
+        if layer.position_bias is not None:
+            logits += layer.position_bias[:, :, :, block, :reach]
+        if keys.source is not None:
+            rows = block if keys.source.shape[2] > 1 else slice(None)
+            logits += as_bias(as_visible(keys.source[:, :, None, rows, :reach]), keys.wide)
+        elif first is not None:
+            logits += as_bias(keys.places[:reach] <= keys.places[own, None], keys.wide)
+        weights = logits.softmax(-1)
+        if history:
+            counted = real[:, None, None, None, block].to(weights)
+            history.received[..., :reach].add_((counted @ weights).squeeze(3))
+        if history and history.to_image is not None and keys.visual is not None:
+            on_image = weights @ keys.visual[:, :, None, :reach, None].to(weights)
+            history.to_image[..., own] = on_image.mean((2, 4))
+        if steer:
+            weights = steer(logits, own).softmax(-1)
+        read = weights.flatten(2, 3).to(value.dtype) @ value
+        output[:, :, :, block] = read.unflatten(2, weights.shape[2:4])
+    return output

@@ -1,0 +1,153 @@
+"""Cache layers that are written in place, not copied at every step.
+
+Each buffer has room in front for the extra keys of a method's bias, then the keys, then spare room.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicLayer
+from transformers.cache_utils import CacheLayerMixin
+
+from medvcd_sdk.engine.attention import spare_room
+from medvcd_sdk.engine.decode import Steps
+from medvcd_sdk.engine.forward import SteeredModel
+from medvcd_sdk.engine.passes import Pass, prepend_by_copying
+from medvcd_sdk.hf.caches import self_attention_cache
+
+
+class Fronts:
+    """Knows the buffer behind the keys and values that layers handed out in one pass."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._behind: dict[int, tuple[Tensor, Tensor, dict[int, object], int]] = {}
+
+    def view(self, buffer: Tensor, length: int, versions: dict[int, object], kind: int) -> Tensor:
+        """The first `length` keys of `buffer`. `versions[kind]` names what its front holds."""
+        states = buffer.narrow(2, self.size, length)
+        self._behind[id(states)] = states, buffer, versions, kind
+        return states
+
+    def prepend(self, states: Tensor, extra: Tensor, version: object) -> Tensor:
+        """`extra` and then `states`, without a copy of `states` if a layer handed them out."""
+        if id(states) not in self._behind or extra.shape[2] != self.size:
+            return prepend_by_copying(states, extra, version)
+        _, buffer, versions, kind = self._behind[id(states)]
+        if versions.get(kind) != version:
+            versions[kind] = version
+            buffer.narrow(2, 0, self.size).copy_(extra)
+        return buffer.narrow(2, 0, self.size + states.shape[2])
+
+    def clear(self) -> None:
+        """Forget the pass."""
+        self._behind.clear()
+
+
+class GrowingLayer(DynamicLayer):
+    """Stands in for a full-attention layer during one call's decoding."""
+
+    def __init__(self, layer: DynamicLayer, fronts: Fronts) -> None:
+        super().__init__()
+        vars(self).update(vars(layer))
+        self._fronts = fronts
+        self._buffers: list[Tensor] = []
+        self._versions: dict[int, object] = {}
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Append a step's keys and values, and return all."""
+        front, length, count = self._fronts.size, self.keys.shape[2], keys.shape[2]
+        if not self._buffers or front + length + count > self._buffers[0].shape[2]:
+            # This also leaves alone the prompt's tensors, which other caches may share.
+            room = (0, 0, front, count + spare_room(keys.device))
+            self._buffers, self._versions = [pad(self.keys, room), pad(self.values, room)], {}
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer.narrow(2, front + length, count).copy_(new)
+        return self._show(length + count)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Hold these rows."""
+        if not self._buffers:
+            super().reorder_cache(beam_idx)
+            return
+        self._buffers = [each.index_select(0, beam_idx.to(each.device)) for each in self._buffers]
+        self._show(self.keys.shape[2])
+
+    def _show(self, length: int) -> tuple[Tensor, Tensor]:
+        keys = self.keys = self._fronts.view(self._buffers[0], length, self._versions, 0)
+        values = self.values = self._fronts.view(self._buffers[1], length, self._versions, 1)
+        return keys, values
+
+
+class GrowingSteps(Steps):
+    """Steps on GrowingLayers."""
+
+    def __init__(self, model: SteeredModel, cache: Any, *, branched: bool) -> None:
+        super().__init__(model, cache, branched=branched)
+        self._fronts = Fronts(model.attention.extra_keys if model.attention else 0)
+        self._layers = self_attention_cache(cache).layers
+        self._replaced = {
+            index: layer
+            for index, layer in enumerate(self._layers)
+            if type(layer) is DynamicLayer
+            and layer.is_initialized
+            and index not in (model.adapter.image_cache_layers if layer.keys.ndim == 4 else {index})
+        }
+        for index, layer in self._replaced.items():
+            self._layers[index] = GrowingLayer(layer, self._fronts)
+            layer.keys = layer.values = None
+
+    def next_pass(self, device: torch.device) -> Pass:
+        """The pass, whose extra keys go into the room in front."""
+        self._fronts.clear()
+        now = super().next_pass(device)
+        now.prepend = self._fronts.prepend
+        return now
+
+    def close(self) -> None:
+        """Put the cache's own layers back."""
+        self._fronts.clear()
+        for index, layer in self._replaced.items():
+            layer.keys, layer.values = self._layers[index].keys, self._layers[index].values
+            self._layers[index] = layer
+
+
+class FixedLayer(CacheLayerMixin):
+    """Writes one step's keys at `slot`. The next step overwrites the contrast row's.
+
+    A sliding layer keeps every key too; the model's own mask limits it to its window.
+    """
+
+    is_compileable = True
+
+    def __init__(self, buffers: list[Tensor], fronts: Fronts, slot: Tensor, sliding: bool) -> None:
+        super().__init__()
+        self.keys, self.values = buffers
+        self.fronts, self.slot, self.is_sliding, self.is_initialized = fronts, slot, sliding, True
+
+    def lazy_initialization(self, *_: Tensor) -> None:
+        """The tensors are given."""
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Write a step's keys and values, and return all that there is room for."""
+        front, length = self.fronts.size, self.get_max_length()
+        places = self.slot + torch.arange(front, front + keys.shape[2], device=keys.device)
+        return (
+            self.fronts.view(self.keys.index_copy_(2, places, keys), length, {}, 0),
+            self.fronts.view(self.values.index_copy_(2, places, values), length, {}, 1),
+        )
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """The mask covers all the room, from the start."""
+        return self.get_max_length(), 0
+
+    def get_seq_length(self) -> Tensor:
+        """The tokens before this step, as a tensor."""
+        return self.slot
+
+    def get_max_length(self) -> int:
+        """How many keys there is room for."""
+        length: int = self.keys.shape[2] - self.fronts.size
+        return length

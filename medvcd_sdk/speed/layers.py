@@ -1,0 +1,108 @@
+"""Quicker forms of common layers. Which one runs depends on the machine and the shapes alone."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad, rms_norm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+_SMALLEST_WEIGHT = 2**16
+_FEW_ROWS = 4
+# The processor's flags that give it 16-bit products of its own, on x86 and on Arm.
+_NATIVE = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether it is a large linear layer on a CPU that nothing has quantised or offloaded."""
+    return (
+        type(module) is nn.Linear
+        and type(module.weight) is nn.Parameter
+        and module.weight.device.type == "cpu"
+        and module.weight.dtype in (torch.float32, *_NATIVE)
+        and module.weight.numel() >= _SMALLEST_WEIGHT
+        and getattr(vars(module).get("forward"), "func", product) is product
+        and type(vars(module).get("forward")) in (partial, type(None))
+    )
+
+
+@cache
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether the processor multiplies numbers of this 16-bit type without widening them."""
+    return any(map(torch.cpu.get_capabilities().get, _NATIVE.get(dtype, ())))
+
+
+def product(layer: nn.Linear, x: Tensor) -> Tensor:
+    """A linear layer in float32, or in a 16-bit type that the processor must widen."""
+    weight, bias, rows = layer.weight, layer.bias, x.reshape(-1, x.shape[-1])
+    count, narrow = len(rows), weight.dtype != torch.float32
+    if count <= (_FEW_ROWS if narrow else 1) or torch.is_autocast_enabled("cpu"):
+        return linear(x, weight, bias)
+    if count <= _FEW_ROWS:
+        result = linear(weight, rows).T.contiguous()  # BLAS then packs the rows, not the weight.
+    elif torch.backends.mkldnn.is_available():
+        # oneDNN uses an AMD processor's widest vectors, which torch's default BLAS does not. It
+        # keeps half a megabyte of code for each shape, so allow eight in each doubling.
+        rows = pad(rows.float(), (0, 0, 0, -count % 2 ** max(0, count.bit_length() - 4)))
+        result = linear(rows.to_mkldnn(), weight.float()).to_dense()[:count]
+    else:
+        result = linear(rows.float(), weight.float())
+    return (result if bias is None else result + bias).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+@cache
+def _is_llamas_norm(kind: Any) -> bool:
+    """transformers copies this norm into most decoders, under another name in each."""
+    ours, theirs = getattr(kind.forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    parts = ("co_code", "co_names", "co_consts")
+    return all(getattr(ours, part, None) == getattr(theirs, part) for part in parts)
+
+
+def _fused_norm(norm: Any, hidden_states: Tensor) -> Any:
+    """One kernel on a GPU, where the model's own code launches eight."""
+    if hidden_states.dtype != norm.weight.dtype:
+        return type(norm).forward(norm, hidden_states)
+    return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def quicken_layers(model: nn.Module) -> None:
+    """Put the quicker forms on `model`, a weight-sharing copy."""
+    module: Any
+    for module in model.modules():
+        if "forward" in vars(module):
+            continue
+        if is_plain_linear(module) and not is_native(module.weight.dtype):
+            module.forward = partial(product, module)
+        elif _is_llamas_norm(type(module)) and module.weight.dtype != torch.float64:
+            module.forward = partial(_fused_norm, module)
+
+
+_cudnn_lock = threading.Lock()
+_cudnn_was: list[bool] = []
+"""The flag as each of the calls under way found it."""
+
+
+@contextmanager
+def without_cudnn_attention(device: torch.device) -> Iterator[None]:
+    """cuDNN spends some 80 ms planning each new length, and every step has one.
+
+    torch's flag is process-wide, so the last call to end restores what the first one found.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    with _cudnn_lock:
+        _cudnn_was.append(torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _cudnn_lock:
+            torch.backends.cuda.enable_cudnn_sdp(_cudnn_was.pop())
