@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from medvcd_sdk.cli import options
-from medvcd_sdk.cli.asked import read_asked, say_if_cut
+from medvcd_sdk.cli.asked import print_claims, read_asked, say_if_cut
 from medvcd_sdk.samples import DEMO_MODEL, demo_image
 
 _DEMO_QUESTION = "What kind of medical scan is this, and what part of the body does it show?"
@@ -67,6 +67,7 @@ def ask(
         print(json.dumps(asdict(answer) | record, indent=2))
         return
     print(answer.text)
+    print_claims(answer)
     if answer.choices and answer.fit is not None:
         for text, share in answer.choices.items():
             print(f"  {share * answer.fit:6.1%}  {text}")
@@ -89,6 +90,7 @@ def demo() -> None:
             answers[title] = vlm.ask(demo_image(), _DEMO_QUESTION, method=method, max_new_tokens=96)
     for title, answer in answers.items():
         print(f"\n{title}: {answer.text}{' [cut short]' * (answer.stop_reason == 'length')}")
+        print_claims(answer)
 
 
 def _about(cls: type) -> str:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from medvcd_sdk.errors import InputError
@@ -49,3 +50,17 @@ def say_if_cut(*answers: "Answer") -> None:
     """Tell the user, on stderr, if the limit on tokens ended any of these."""
     if any(answer.stop_reason == "length" for answer in answers):
         print("The answer was cut short. Raise --max-new-tokens for the rest.", file=sys.stderr)
+
+
+def print_claims(answer: "Answer") -> None:
+    """List what a method checked, the most doubtful first, and what it withheld."""
+    lists = {
+        "Claims, with their support from 0 to 1:": answer.claims,
+        "Withheld for lack of support, though any may be true:": answer.vetoed,
+    }
+    for title, claims in lists.items():
+        if claims:
+            print(title)
+        for claim in sorted(claims, key=attrgetter("support")):
+            stance = "" if claim.stance == "asserted" else f" ({claim.stance})"
+            print(f"  {claim.support:.2f}  {claim.text}{stance}")

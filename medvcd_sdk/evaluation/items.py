@@ -1,7 +1,7 @@
 """What is asked (`Item`) and what is kept of each answer (`Record`)."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from hashlib import sha256
 from pathlib import Path
@@ -84,6 +84,9 @@ class Record:
     seconds: float | None = None  # An equal share of its batch's time.
     error: str | None = None  # Why there is no reply. The item still counts, as wrong.
     fit: float | None = None  # The probability that the answer is any of the choices.
+    # The fields of each of `Answer.claims` and `Answer.vetoed`.
+    claims: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
+    vetoed: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
 
     @property
     def key(self) -> tuple[str, str, str, int, str, str]:
@@ -105,7 +108,7 @@ class Record:
         """The record in a parsed line. Fields that a later release added are ignored."""
         check_format(line.get("format", FORMAT))
         known = {name: line[name] for name in _RECORD_FIELDS if name in line}
-        known["options"] = tuple(known.get("options", ()))
+        known |= {name: tuple(known.get(name, ())) for name in ("options", "claims", "vetoed")}
         return cls(**known)
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.prompts import Choices
+
+if TYPE_CHECKING:
+    from medvcd_sdk.claims import Claim
 
 StopReason = Literal["end", "length", "stop_string", "stopped", "choice", "error"]
 MOST_CHOICES = 1000
@@ -82,6 +85,10 @@ class Answer:
     """The probability that the answer is one of the choices at all."""
     error: str | None = None
     """In a batch, why this question has no answer."""
+    claims: "Sequence[Claim]" = field(default=(), repr=False)
+    """What the text says of the image, each with its `support`, if the method checks claims."""
+    vetoed: "Sequence[Claim]" = field(default=(), repr=False)
+    """What the model began to say and the method withheld, for lack of support."""
 
     def __str__(self) -> str:
         return self.text

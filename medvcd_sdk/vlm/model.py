@@ -155,7 +155,7 @@ class VLM:
 
         def answer(batch: list[int]) -> list[Answer]:
             return [
-                replace(each, text=ABSTENTION, abstained=True)
+                replace(each, text=ABSTENTION, abstained=True, claims=())
                 if each.confidence < (threshold or 0)
                 else each
                 for each in reply([completed(asked[index]) for index in batch])

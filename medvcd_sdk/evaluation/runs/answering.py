@@ -1,7 +1,7 @@
 """From a run's item to the question that `ask` takes, and from its answer to a record."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.prompts import choices_for, template_for
@@ -39,4 +39,6 @@ def answered(blank: Record, item: Item, arm: Arm, answer: Answer, seconds: float
         stop_reason=answer.stop_reason,
         new_tokens=len(answer.token_ids),
         seconds=round(seconds, 6),
+        claims=tuple(map(asdict, answer.claims)),
+        vetoed=tuple(map(asdict, answer.vetoed)),
     )
