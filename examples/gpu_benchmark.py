@@ -1,25 +1,23 @@
-"""Time Med-VCD on random weights at LLaVA-Med-1.5's 7B shape: 576 visual tokens, 2 beams.
+"""Time the methods on random weights at LLaVA-Med-1.5's 7B shape, with 576 visual tokens.
 
-It needs about 20 GB of GPU memory and no network. `--rehearse` runs a tiny shape, uncompiled.
+It needs about 25 GB of GPU memory and no network. `--rehearse` runs a tiny shape, uncompiled.
 """
 
 import sys
-from functools import partial, update_wrapper
 
 import torch
 from transformers import AutoModelForImageTextToText, LlavaConfig
 
 from medvcd_sdk import wrap
 from medvcd_sdk.bench import table
-from medvcd_sdk.bench.measuring import Arm, compare
-from medvcd_sdk.bench.workloads import decoding_arms, timed_generate
-from medvcd_sdk.hf.copying import WeightSharingCopy
+from medvcd_sdk.bench.measuring import compare
+from medvcd_sdk.bench.workloads import decoding_arms
 from medvcd_sdk.plugin.registry import make_method
 
 rehearsal = "--rehearse" in sys.argv
 if not rehearsal and not torch.cuda.is_available():
     sys.exit("This benchmark needs a CUDA GPU. To try the script without one, pass --rehearse.")
-shrink, layers, new_tokens = (32, 2, 4) if rehearsal else (1, 32, 160)
+shrink, layers = (32, 3) if rehearsal else (1, 32)
 config = LlavaConfig(
     text_config={
         "model_type": "mistral",
@@ -40,28 +38,31 @@ config = LlavaConfig(
         "patch_size": 14,
     },
 )
-with torch.device("cpu" if rehearsal else "cuda"):
-    dtype = torch.float32 if rehearsal else torch.bfloat16
+device, dtype = ("cpu", torch.float32) if rehearsal else ("cuda", torch.bfloat16)
+with torch.device(device):
     model = AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
-    inputs = {
-        "input_ids": torch.tensor([[1, *[config.image_token_id] * 576, *range(100, 130)]]),
-        "pixel_values": torch.randn(1, 3, 336, 336, dtype=dtype),
-    }
-
 wrapped = wrap(model, compile=not rehearsal)
-methods = [make_method("medvcd"), make_method("plain")]
-arms = partial(decoding_arms, wrapped, inputs, methods, new_tokens=new_tokens, beams=2)
-results = compare("against stock generate", arms(), model)
 
-# transformers compiles greedy steps by itself, but not those of beam search.
-static = WeightSharingCopy(model).model
-wrapped.encodings.install(static)
-eager = static.forward
-step = eager if rehearsal else torch.compile(eager, mode="reduce-overhead")
-static.forward = update_wrapper(
-    lambda **given: (step if given["input_ids"].shape[1] == 1 else eager)(**given), eager
-)
-search = {"num_beams": 2, "max_new_tokens": new_tokens, "cache_implementation": "static"}
-theirs = Arm("static, compiled", partial(timed_generate, lambda: static, inputs, **search))
-results += compare("against transformers' static cache", [theirs, *arms()[1:]], model)
+# Prompts, their tokens, new tokens, beams and methods.
+WORK = [
+    (1, 607, 160, 1, "medvcd plain"),
+    (1, 607, 160, 2, "medvcd plain"),
+    (8, 607, 160, 1, "medvcd plain"),
+    (1, 4000, 160, 1, "medvcd plain"),
+    (1, 607, 1, 1, "medvcd"),
+    (1, 4000, 1, 1, "medvcd"),
+    (1, 607, 64, 1, "medvcd-paper vcd m3id pai dola avisc"),
+]
+results = []
+for rows, length, new_tokens, beams, names in WORK[:1] if rehearsal else WORK:
+    ids = [1, *[config.image_token_id] * 576, *range(100, 100 + length - 577)]
+    inputs = {
+        "input_ids": torch.tensor([ids] * rows, device=device),
+        "pixel_values": torch.randn(rows, 3, 336, 336, dtype=dtype, device=device),
+    }
+    methods = list(map(make_method, names.split()))
+    new_tokens = 4 if rehearsal else new_tokens
+    arms = decoding_arms(wrapped, inputs, methods, new_tokens=new_tokens, beams=beams)
+    title = f"{rows} × ({length} + {new_tokens} tokens), {beams} beam(s)"
+    results += compare(title, arms, model, memory=False)
 print(table.render(table.machine(model), results))
