@@ -10,14 +10,17 @@ from medvcd_sdk.engine.history import History
 from medvcd_sdk.engine.passes import Keys, Layer, as_bias, as_visible
 
 # Queries whose weights are written out at once, so that no length × length matrix is held.
-_BLOCK = 256
+_BLOCK = 128
 
 
 def sees_ahead(keys: Keys, queries: int) -> bool:
-    """Whether the mask lets a prompt token see a later one."""
+    """Whether the mask of a pass with so many queries lets a prompt token see a later one."""
     if keys.source is None or keys.source.shape[2] < queries:
         return keys.source is not None
-    return bool(as_visible(keys.source[..., : len(keys.own)][..., -queries:]).triu(1).any())
+    if "ahead" not in keys.derived:
+        square = keys.source[..., : len(keys.own)][..., -queries:]
+        keys.derived["ahead"] = bool(as_visible(square).triu(1).any())
+    return bool(keys.derived["ahead"])
 
 
 def attend_fused(
@@ -71,31 +74,32 @@ def attend_in_blocks(
     history: History | None,
     steer: Callable[[Tensor, slice], Tensor] | None,
 ) -> Tensor:
-    """As `attend_fused`, for what no fused kernel does. `first` is None in cross-attention."""
-    keys, count = layer.keys, query.shape[3]
-    reach = layer.key.shape[2] if first is None else first + count + 1
-    key, value = layer.key[:, :, :reach].to(keys.wide), layer.value[:, :, :reach]
-    output = value.new_empty(*query.shape[:4], value.shape[-1])
-    for start in range(0, count, _BLOCK):
+    """As `attend_fused`, with the weights written out. `first` is None in cross-attention."""
+    keys, count, length = layer.keys, query.shape[3], layer.key.shape[2]
+    causal = first is not None and not sees_ahead(keys, length - first)
+    key, output = layer.key.to(keys.wide), query.new_empty(*query.shape[:4], layer.value.shape[-1])
+    # The largest block comes first, so that the others fit into the memory that it frees.
+    for start in reversed(range(0, count, _BLOCK)):
         block = slice(start, min(start + _BLOCK, count))
         own = slice((first or 0) + block.start, (first or 0) + block.stop)
-        logits = layer.logits(query[:, :, :, block], key)
+        reach = length if first is None else own.stop if causal else first + count + 1
+        logits = layer.logits(query[:, :, :, block], key[:, :, :reach])
         if layer.position_bias is not None:
             logits += layer.position_bias[:, :, :, block, :reach]
         if keys.source is not None:
             rows = block if keys.source.shape[2] > 1 else slice(None)
             logits += as_bias(as_visible(keys.source[:, :, None, rows, :reach]), keys.wide)
         elif first is not None:
-            logits += as_bias(keys.places[:reach] <= keys.places[own, None], keys.wide)
+            logits[..., own] += as_bias(keys.places[own] <= keys.places[own, None], keys.wide)
         weights = logits.softmax(-1)
         if history:
             counted = real[:, None, None, None, block].to(weights)
             history.received[..., :reach].add_((counted @ weights).squeeze(3))
         if history and history.to_image is not None and keys.visual is not None:
-            on_image = weights @ keys.visual[:, :, None, :reach, None].to(weights)
-            history.to_image[..., own] = on_image.mean((2, 4))
+            on_image = weights.flatten(1, 3) @ keys.visual[..., :reach].mT.to(weights)
+            history.to_image[..., own] = on_image.view(weights.shape[:4]).mean(2)
         if steer:
             weights = steer(logits, own).softmax(-1)
-        read = weights.flatten(2, 3).to(value.dtype) @ value
+        read = weights.flatten(2, 3).to(output.dtype) @ layer.value[:, :, :reach]
         output[:, :, :, block] = read.unflatten(2, weights.shape[2:4])
     return output

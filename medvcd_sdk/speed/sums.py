@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from medvcd_sdk.speed.layers import is_native
+
 # A core reads several distant parts of a weight at once nearly twice as fast as it reads one, as
 # long as the running sums fit in its registers.
 _MOST_STREAMS = 4
@@ -30,8 +32,11 @@ def compilable_product(layer: nn.Linear, x: Tensor, *, rows: int) -> Tensor:
     tokens = x.reshape(x.shape[0] if varies else 1, -1, width)
     count = tokens.shape[1]
     unrolls = isinstance(count, int) and count <= _ACCUMULATORS
-    if not unrolls or (varies and (rows > FEW_SEQUENCES or width > _WIDEST_BATCHED)):
+    if is_native(layer.weight.dtype) and (varies or not unrolls):
         return linear(x, layer.weight, layer.bias)
+    if not unrolls or (varies and (rows > FEW_SEQUENCES or width > _WIDEST_BATCHED)):
+        bias = None if layer.bias is None else layer.bias.float()
+        return linear(x.float(), layer.weight.float(), bias).to(x.dtype)
     streams = math.gcd(len(layer.weight), min(_MOST_STREAMS, _ACCUMULATORS // count))
     parts = layer.weight.unsqueeze(1).chunk(streams)
     sums = [

@@ -9,9 +9,11 @@ import torch
 from standin import Launches, StandIn, split
 
 from medvcd_sdk import load, wrap
+from medvcd_sdk.engine.resume import state_of
 from medvcd_sdk.errors import NumericalError
 from medvcd_sdk.plugin.registry import registry
 
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 LAYOUTS = {"one GPU": lambda model: model.to("cuda:0"), "two GPUs": split}
 METHODS = [name for name, kind in registry().methods.items() if "medvcd_sdk" in kind.__module__]
 
@@ -55,6 +57,19 @@ def test_a_batch_gets_the_cpus_answers(pair, method):
     assert found == tokens(pair[0])
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_fused_prompt_sums_the_history_that_a_cpus_blocks_do(padded):
+    rows = [tiny.prompt(150, images=2), tiny.prompt(3, seed=1)]
+    model, inputs = tiny.llava(), tiny.batch(rows[: 1 + padded])
+    expected = state_of(wrap(model).prefill(**inputs)).history
+    with StandIn(), torch.inference_mode(padded):
+        found = state_of(wrap(tiny.llava().to("cuda:0")).prefill(**on_gpu(inputs))).history
+    real = inputs["attention_mask"][:, None, :-1].bool()
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.per_key["received"], theirs.per_key["received"], **CLOSE)
+        torch.testing.assert_close(*(m.per_key["to_image"] * real for m in (ours, theirs)), **CLOSE)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("method", ["medvcd", "damro"])
 def test_beams_get_the_cpus_tokens(layout, method):
@@ -94,7 +109,8 @@ def test_32_steps_launch_at_most_a_fifth_more_kernels_than_stock(beams):
     model = tiny.llava(num_hidden_layers=32, model_type="mistral", sliding_window=None).bfloat16()
     inputs = tiny.prompt(681)
     inputs["pixel_values"] = inputs["pixel_values"].bfloat16()
-    with Launches() as launches:
+    with StandIn(), Launches() as launches:
+        model, inputs = model.to("cuda:0"), on_gpu(inputs)
         stock = by_step(model, inputs, beams, launches.ops, 4)
         ours = by_step(wrap(model, refresh_every=4), inputs, beams, launches.ops, 5)
     print(f"a step: {stock[3]} and {ours[3]}; selecting: {ours[4]}; prompt: {stock[0]}, {ours[0]}")
