@@ -15,6 +15,8 @@ from medvcd_sdk.errors import MedVCDError
 
 COMPILED = ", compiled"
 """Follows a method's name in the name of its compiled arm."""
+STOCK = "generate"
+"""Starts the name of each arm that runs the bare model. Ratios are to the quickest of them."""
 
 
 class Outcome(NamedTuple):
@@ -36,12 +38,14 @@ class Arm:
     """Untimed work that comes first; by default, `run`."""
     compile_seconds: Callable[[], float] = float
     """A running total."""
+    model: nn.Module | None = None
+    """Its own, if it is not the one that is compared."""
     times: list[tuple[float, Outcome]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Result:
-    """One arm's figures, against the first arm's."""
+    """One arm's figures, against the quickest stock arm's."""
 
     work: str
     arm: str
@@ -49,11 +53,11 @@ class Result:
     seconds: float | None = None
     tokens_per_second: float | None = None
     time_ratio: float | None = None
-    """The median, over the repeats, of this arm's time over the first arm's."""
+    """The median, over the repeats, of this arm's time over the stock arm's."""
     time_ratio_range: tuple[float, float] | None = None
     decoding_ratio: float | None = None
     plain_ratio: float | None = None
-    """The method's own cost: a compiled arm's time over that of `plain`, compiled."""
+    """The method's own cost: its time over that of `plain`, compiled if it is."""
     peak_bytes: int | None = None
     """The weights, plus the most that the call's tensors held at once."""
     memory_ratio: float | None = None
@@ -104,7 +108,7 @@ def compare(
     memory: bool = True,
     on_run: Callable[[str], None] = lambda _: None,
 ) -> list[Result]:
-    """Each arm against the first."""
+    """Each arm against the quickest of the stock arms."""
     refused, compiling = {}, {}
     for arm in arms:
         on_run(f"{work}: warming up {arm.name}")
@@ -126,16 +130,19 @@ def compare(
     peaks = {}
     for arm in running if memory else ():
         on_run(f"{work}: memory of {arm.name}")
-        peaks[arm.name] = peak_bytes(model, arm.run)
+        peaks[arm.name] = peak_bytes(arm.model or model, arm.run)
     per_token = {arm.name: median(s / out.tokens for s, out in arm.times) for arm in running}
-    plain = next((arm for arm in running if arm.name == f"plain{COMPILED}"), None)
+    by_name = {arm.name: arm for arm in running}
+    stock = [arm for arm in running if arm.name.startswith(STOCK)]
+    base = min(stock, key=lambda arm: median(seconds for seconds, _ in arm.times))
 
     def result(arm: Arm) -> Result:
-        ratios = _ratios(arm, arms[0])
-        own_cost = _ratios(arm, plain) if plain and arm.name.endswith(COMPILED) else None
-        pairs = zip(arm.times, arms[0].times, strict=True)
-        decoding = [(mine[1].decoding_seconds, base[1].decoding_seconds) for mine, base in pairs]
-        ratios_after_first = [mine / base for mine, base in decoding if mine and base]
+        ratios = _ratios(arm, base)
+        plain = by_name.get("plain" + COMPILED * arm.name.endswith(COMPILED))
+        own_cost = _ratios(arm, plain) if plain and arm not in stock else None
+        pairs = zip(arm.times, base.times, strict=True)
+        decoding = [(mine[1].decoding_seconds, its[1].decoding_seconds) for mine, its in pairs]
+        ratios_after_first = [mine / its for mine, its in decoding if mine and its]
         saved = per_token.get(arm.name.removesuffix(COMPILED), 0) - per_token[arm.name]
         return Result(
             work,
@@ -147,7 +154,7 @@ def compare(
             decoding_ratio=median(ratios_after_first) if ratios_after_first else None,
             plain_ratio=median(own_cost) if own_cost else None,
             peak_bytes=peaks.get(arm.name),
-            memory_ratio=peaks[arm.name] / peaks[arms[0].name] if peaks else None,
+            memory_ratio=peaks[arm.name] / peaks[base.name] if peaks else None,
             compile_seconds=compiling[arm.name] or None,
             pays_after_tokens=round(compiling[arm.name] / saved) if saved > 0 else None,
         )

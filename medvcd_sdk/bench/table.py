@@ -60,5 +60,5 @@ def render(setting: Mapping[str, Any], results: Sequence[Result]) -> str:
     lines = [", ".join(f"{name}: {value}" for name, value in setting.items() if value)]
     for work, group in groupby(results, lambda result: result.work):
         lines += ["", work, _line("", _COLUMNS), *map(_row, group)]
-    legend = "time, decoding (after the first token) and memory are ratios to the first row."
-    return "\n".join([*lines, "", legend, "to plain is the method's own cost, with --compile."])
+    legend = "time, decoding (after the first token) and memory: ratios to the quickest stock row."
+    return "\n".join([*lines, "", legend, "to plain is the method's own cost."])

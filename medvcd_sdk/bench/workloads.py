@@ -1,37 +1,56 @@
-"""The work that is timed. The first arm of each is the bare model's stock `generate`."""
+"""The work that is timed. The first arms of each are the bare model's stock `generate`."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import psutil
+import torch
 from torch import Tensor
 
-from medvcd_sdk.bench.measuring import COMPILED, Arm, Outcome, now
-from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.bench.measuring import COMPILED, STOCK, Arm, Outcome, now
+from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.plugin.method import Method
+from medvcd_sdk.store import map_tensors
 from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.model import VLM
 
-STOCK = "generate"
-_REQUEST = "Describe the findings in this image as a radiology report."
+REQUEST = "Describe the findings in this image as a radiology report."
 _HISTORY = "The earlier study showed clear lungs and a heart of normal size. "
+
+
+def stock_models(model: Any) -> dict[str, Any]:
+    """The bare model, by its arm's name. Also a copy in the other usual precision, wherever that
+    could be the quicker one and there is room for it."""
+    models, other = [model], torch.bfloat16 if model.dtype.itemsize > 2 else torch.float32
+    on_cpu = model.device.type == "cpu"
+    free = psutil.virtual_memory().available if on_cpu else torch.cuda.mem_get_info(model.device)[0]
+    fits = 8 * sum(weight.numel() for weight in model.parameters()) < free
+    if fits and (on_cpu or other != torch.float32) and not getattr(model, "is_quantized", False):
+        models.append(deepcopy(model).to(other))
+    return {f"{STOCK}, {str(each.dtype).removeprefix('torch.')}": each for each in models}
+
+
+def _cast(inputs: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, dict(inputs))
 
 
 def report_prompt(vlm: VLM, image: Any, tokens: int, rows: int = 1) -> dict[str, Any]:
     """A request for a report, lengthened with history to about `tokens` tokens."""
 
     def encode(sentences: int, rows: int) -> dict[str, Any]:
-        question = Question(image, _HISTORY * sentences + _REQUEST)
+        question = Question(image, _HISTORY * sentences + REQUEST)
         return vlm.replier().encode(vlm.text.conversations([question] * rows), 1)
 
     bare, longer = (encode(sentences, 1)["input_ids"].shape[1] for sentences in (0, 1))
     return encode(max(0, round((tokens - bare) / (longer - bare))), rows)
 
 
-def timed_generate(model: Callable[[], Any], inputs: Mapping[str, Any], **search: Any) -> Outcome:
+def timed_generate(model: Any, inputs: Mapping[str, Any], **search: Any) -> Outcome:
     """Generate exactly `max_new_tokens`, noting when the first of them came."""
     stamps: list[float] = []
 
@@ -42,7 +61,7 @@ def timed_generate(model: Callable[[], Any], inputs: Mapping[str, Any], **search
 
     tokens = search["max_new_tokens"]
     fixed = {"do_sample": False, "min_new_tokens": tokens, "logits_processor": [first_token]}
-    model().generate(**inputs, **fixed | search)
+    model.generate(**inputs, **fixed | search)
     return Outcome(tokens * len(inputs["input_ids"]), now() - stamps[0])
 
 
@@ -57,59 +76,67 @@ def decoding_arms(
     """A fixed number of new tokens. Every arm finds its image encoded, and reads its prompt."""
     encodings = wrapped.encodings = wrapped.encodings or EncodingCache(sys.maxsize)
     compiler = wrapped.compiler
-    stock = WeightSharingCopy(wrapped.unwrapped).model
-    encodings.install(stock)
 
-    def arm(name: str, model: Callable[[], Any], warm_up: int = 4) -> Arm:
-        run = partial(timed_generate, model, inputs, num_beams=beams)
+    def arm(name: str, model: Any, warm_up: int = 4) -> Arm:
+        run = partial(timed_generate, model, _cast(inputs, model.dtype), num_beams=beams)
         return Arm(
             name,
             partial(run, max_new_tokens=new_tokens),
-            partial(run, max_new_tokens=min(new_tokens, warm_up)),
+            partial(run, max_new_tokens=warm_up),
             lambda: compiler.seconds if compiler else 0.0,
+            model=model,
         )
 
-    ours = partial(Wrapped, wrapped.unwrapped, adapter=wrapped.adapter, encodings=encodings)
-    arms = [arm(STOCK, lambda: stock)]
-    arms += [
-        arm(method.name, partial(ours, method))
-        for method in methods
-        if method.needs or not compiler
-    ]
-    for method in methods if compiler else ():
-        # A step that refreshes has a graph of its own, compiled when it is first reached.
-        first = next(filter(method.refreshes, range(2, new_tokens)), 2)
-        compiled = partial(ours, method, compiler=compiler)
-        arms.append(arm(method.name + COMPILED, compiled, first + 2))
+    # A GPU plans its attention once for each length, and records a graph for each size of cache.
+    warm_up = min(new_tokens, 4) if wrapped.device.type == "cpu" else new_tokens
+    arms = []
+    for name, model in stock_models(wrapped.unwrapped).items():
+        stock = WeightSharingCopy(model).model
+        encodings.install(stock)
+        arms.append(arm(name, stock, warm_up))
+    for suffix, how in ({"": None} | ({COMPILED: compiler} if compiler else {})).items():
+        for method in methods:
+            ours = Wrapped(wrapped.unwrapped, method, wrapped.adapter, how, encodings)
+            arms.append(arm(method.name + suffix, ours, warm_up))
     return arms
 
 
 def answering_arms(
-    vlm: VLM, questions: Sequence[Question], methods: Sequence[Method], **search: Any
+    vlm: VLM, questions: Sequence[Question], methods: Sequence[Method], rows: int, **search: Any
 ) -> list[Arm]:
-    """From image files to text, with nothing cached: a loop over `generate`, then `ask_batch`."""
-
+    """From image files to text, with nothing cached: `generate` on so many `rows` at a time, and
+    `ask_batch`."""
     replier, stock = vlm.replier("plain"), {"do_sample": False, **search}
     if stops := list(vlm.prompter.stop_strings):
         stock |= {"stop_strings": stops, "tokenizer": vlm.prompter.tokenizer}
 
-    def loop(questions: Sequence[Question]) -> Outcome:
+    def loop(model: Any, questions: Sequence[Question]) -> Outcome:
         tokens = 0
-        for question in questions:
-            inputs = replier.encode(vlm.text.conversations([question]), search["max_new_tokens"])
-            start = 1 if vlm.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-            ids = vlm.model.generate(**inputs, **stock)[0, start:].tolist()
-            vlm.text.decode(ids)
-            tokens += len(ids)
+        for first in range(0, len(questions), rows):
+            turns = vlm.text.conversations(questions[first : first + rows])
+            inputs = _cast(replier.encode(turns, search["max_new_tokens"]), model.dtype)
+            start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+            for ids in model.generate(**inputs, **stock)[:, start:].tolist():
+                vlm.text.decode(ids)
+                tokens += len(ids)
         return Outcome(tokens)
 
-    def ask(method: Method, questions: Sequence[Question]) -> Outcome:
-        vlm.clear_caches()
-        answers = vlm.ask_batch(questions, method=method, **search)
+    def ask(asked: VLM, method: Method, questions: Sequence[Question], **fewer: Any) -> Outcome:
+        asked.clear_caches()
+        settings = {"batch_size": max(rows, 8), "on_error": "raise", **search, **fewer}
+        answers = asked.ask_batch(questions, method=method, **settings)
         return Outcome(sum(len(a.token_ids) + (a.stop_reason == "end") for a in answers))
 
-    runs = {STOCK: loop} | {method.name: partial(ask, method) for method in methods}
-    return [
-        Arm(name, partial(run, questions), partial(run, questions[:1]))
-        for name, run in runs.items()
+    arms = [
+        Arm(name, partial(loop, model, questions), partial(loop, model, questions[:1]), model=model)
+        for name, model in stock_models(vlm.model).items()
     ]
+    compiler, vlms = vlm.wrapped.compiler, {"": VLM(wrap(vlm.wrapped, "plain"), vlm.prompter)}
+    short = {name: min(3, search[name]) for name in search if name.endswith("_new_tokens")}
+    for suffix, asked in (vlms | ({COMPILED: vlm} if compiler else {})).items():
+        for method in methods:
+            run = partial(ask, asked, method)
+            warm_up = partial(run, questions[:rows], **short)
+            seconds = (lambda: compiler.seconds) if compiler else float
+            arms.append(Arm(method.name + suffix, partial(run, questions), warm_up, seconds))
+    return arms

@@ -88,12 +88,14 @@ def test_list(medvcd):
 def test_bench_reports_ratios_and_refusals(medvcd, smolvlm_folder):
     common = ("bench", "--model", smolvlm_folder, "--new-tokens", 3, "--repeats", 1)
     results = json.loads(medvcd(*common, "--methods", "medvcd,opera", "--json")[1])["results"]
-    assert [r["arm"] for r in results] == ["generate", "medvcd", "opera"] * 2
-    stock, ours, refused = results[:3]
+    *stocks, ours, refused = results
+    assert [each["arm"] for each in stocks] == ["generate, float32", "generate, bfloat16"]
+    stock = min(stocks, key=lambda each: each["seconds"])
     assert ours["time_ratio"] == pytest.approx(ours["seconds"] / stock["seconds"])
     assert ours["memory_ratio"] == ours["peak_bytes"] / stock["peak_bytes"] != 1
     assert "beams" in refused["refused"]
-    assert "end to end" in medvcd(*common, "--work", "question", "--no-memory")[1]
+    for work in ("question", "decoding"):
+        assert "greedy" in medvcd(*common, "--work", work, "--no-memory")[1]
 
 
 @pytest.mark.real_weights
