@@ -27,7 +27,7 @@ def dicom_size(header: Dataset, frame: int | None) -> tuple[int, int]:
             "The DICOM file's Photometric Interpretation is missing or unsupported. "
             "Export it as monochrome, RGB, full-range YBR or palette colour."
         )
-    aspect = _pixel_aspect(group(header, frame, "PixelMeasuresSequence"))
+    aspect = pixel_aspect(header, frame)
     return checked_size(header.Columns, header.Rows, aspect)
 
 
@@ -37,7 +37,7 @@ def dicom_frame(pixels: PixelData, frame: int | None, overlays: bool | None) -> 
     dicom_size(header, frame)
     photometric = header.PhotometricInterpretation
     stored, index = decode(pixels, frame)
-    aspect = _pixel_aspect(group(header, index, "PixelMeasuresSequence"))
+    aspect = pixel_aspect(header, index)
     graphics, drawn = dicom_layers.overlays(pixels, index or 0, overlays)
     paints = (*dicom_layers.shutter(pixels, index or 0, aspect), *graphics)
     if photometric not in _GREY:
@@ -126,7 +126,9 @@ def _not_padding(header: Dataset, stored: Array) -> Array | None:
     return ~is_padding
 
 
-def _pixel_aspect(measures: Dataset) -> float:
+def pixel_aspect(header: Dataset, frame: int | None) -> float:
+    """The height of the frame's pixels over their width."""
+    measures = group(header, frame, "PixelMeasuresSequence")
     for keyword in _SPACINGS:
         match numbers(measures, keyword):
             case [height, width] if height > 0 and width > 0:

@@ -16,7 +16,7 @@ from pydicom.tag import BaseTag, SequenceDelimiterTag
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images.dicom_codecs import decoder_for
-from medvcd_sdk.images.dicom_tags import bit_plane
+from medvcd_sdk.images.dicom_tags import bit_plane, numbers
 from medvcd_sdk.images.levels import Array
 from medvcd_sdk.images.limits import DAMAGED, NO_PIXEL_DATA, check_buffered, choose_frame
 
@@ -24,6 +24,10 @@ _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _LITTLE_ENDIAN = set(uid.UncompressedTransferSyntaxes) - {uid.ExplicitVRBigEndian}
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _FRAGMENT_TAG = b"\xfe\xff\x00\xe0"
+
+
+class NoImageError(InputError):
+    """A DICOM file of a kind that holds no image, such as a report."""
 
 
 class PixelData(NamedTuple):
@@ -75,13 +79,10 @@ def decode(pixels: PixelData, frame: int | None, **decoding: Any) -> tuple[Array
     """The frame's stored values, with YBR turned to RGB, and its index if there are several."""
     header = pixels.header
     decoder = decoder_for(_syntax(header))
-    try:
-        options = as_pixel_options(header, pixel_keyword=pixels.keyword, pixel_vr=pixels.vr)
-    except ValueError:
-        raise InputError(
-            "The DICOM file's NumberOfFrames is not a number. Export the file again."
-        ) from None
-    count = options["number_of_frames"] = _frame_count(pixels, options["number_of_frames"])
+    count = frame_count(pixels)
+    options = as_pixel_options(
+        header, pixel_keyword=pixels.keyword, pixel_vr=pixels.vr, number_of_frames=count
+    )
     index = choose_frame(frame, count)
     start = pixels.stream.tell()
     if header.BitsAllocated == 1 and _syntax(header) == uid.RLELossless:
@@ -115,11 +116,16 @@ def _one_bit_rle(header: Dataset, frame: bytes) -> Array:
     return bit_plane(data, 0, shape)
 
 
+def file_meta(stream: BinaryIO) -> Dataset:
+    """The few elements that open a file, and say what it holds and how that is encoded."""
+    stream.seek(0)
+    read_preamble(stream, force=True)
+    return read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
+
+
 def _check_inflated_size(stream: BinaryIO) -> None:
     """pydicom inflates a deflated file whole, however large that turns out to be."""
-    read_preamble(stream, force=True)
-    meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
-    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+    if file_meta(stream).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
         inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
         while chunk := stream.read(2**14):
             size += len(inflater.decompress(chunk))
@@ -127,8 +133,9 @@ def _check_inflated_size(stream: BinaryIO) -> None:
     stream.seek(0)
 
 
-def _frame_count(pixels: PixelData, declared: int) -> int:
-    """Counted from the data too: some files hold more frames than they declare."""
+def frame_count(pixels: PixelData) -> int:
+    """How many frames there are. Some files hold more than they declare, so the data counts too."""
+    declared = max([1, *map(int, numbers(pixels.header, "NumberOfFrames"))])
     start = pixels.stream.tell()
     if _syntax(pixels.header).is_encapsulated:
         stored = len(parse_basic_offsets(pixels.stream))
@@ -167,9 +174,11 @@ def _syntax(header: Dataset) -> uid.UID:
 
 
 def _no_pixels(header: Dataset) -> InputError:
-    if "Rows" in header:
+    kind = getattr(header, "file_meta", {}).get("MediaStorageSOPClassUID") or ""
+    name = uid.UID(kind).name
+    if "Image Storage" in name or ("Rows" in header and "Spectroscopy" not in name):
         return InputError(NO_PIXEL_DATA)
-    return InputError(
+    return NoImageError(
         "The DICOM file has no pixel data: it is a report, plan, waveform or DICOMDIR, or is "
         "truncated. Pass one of the study's image files."
     )

@@ -14,8 +14,8 @@ from medvcd_sdk.images.levels import Array, Lut
 
 def group(header: Dataset, index: int | None, keyword: str) -> Dataset:
     """Where a frame's settings live: its own functional group, the shared one, or the header."""
-    own = header.get("PerFrameFunctionalGroupsSequence") or []
-    groups = [*own[index or 0 :][:1], *(header.get("SharedFunctionalGroupsSequence") or [])]
+    own, first = header.get("PerFrameFunctionalGroupsSequence") or [], index or 0
+    groups = [*own[first : first + 1], *(header.get("SharedFunctionalGroupsSequence") or [])]
     return next((each.get(keyword)[0] for each in groups if each.get(keyword)), header)
 
 

@@ -1,7 +1,7 @@
 """Decoded values to display levels: the one pipeline behind every format."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from medvcd_sdk.images.limits import checked_size
 from medvcd_sdk.images.windows import Pair, WindowError, Windows
 
 _STRIP_PIXELS = 2**18  # Floating-point copies are made of this much at a time.
+_POOLED_VALUES = 2**24  # A study's range is found from at most this many.
 _AIR = (-1100, -500)  # Hounsfield units, with lung.
 _LEAST_AIR = 0.01
 
@@ -44,25 +45,60 @@ class Frame:
 
 def render(frame: Frame, windows: Windows | None) -> Image.Image:
     """The frame in 8-bit RGB, under `windows` or else as its file asks."""
-    values, opacity = frame.values, frame.opacity
-    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        values = np.where(finite, values, 0)
-        known = np.asarray(np.atleast_3d(finite).all(axis=2))
-        opacity = known if opacity is None else opacity * known
-    seen = None if opacity is None else opacity > 0
+    return render_alike([frame], windows)[0]
+
+
+def render_alike(frames: Sequence[Frame], windows: Windows | None) -> list[Image.Image]:
+    """The frames under one window, so that a grey level means the same in each."""
+    frames = [_without_nan(frame) for frame in frames]
+    if windows:
+        frames = [replace(frame, values=_grey(frame.values)) for frame in frames]
+    seen, model = _pooled(frames), _with_widest_window(frames)
+    applied: object
+    if windows:
+        curves, applied = _chosen_curves(model, seen, windows), windows.record
+    else:
+        curve, applied = _default_curve(model, seen)
+        curves = [curve]
+    del seen
+    return [_drawn(frame, curves, applied) for frame in frames]
+
+
+def _without_nan(frame: Frame) -> Frame:
+    if frame.values.dtype.kind != "f" or (finite := np.isfinite(frame.values)).all():
+        return frame
+    known = np.asarray(np.atleast_3d(finite).all(axis=2))
+    opacity = known if frame.opacity is None else frame.opacity * known
+    return replace(frame, values=np.where(finite, frame.values, 0), opacity=opacity)
+
+
+def _seen(frame: Frame) -> Array:
+    seen = None if frame.opacity is None else frame.opacity > 0
     for paint in frame.paints:
         if paint.hides:
             seen = ~paint.where if seen is None else seen & ~paint.where
+    return frame.values if seen is None else frame.values[seen]
 
-    applied: object
-    if windows:
-        values = _grey(values)
-        curves = _chosen_curves(frame, values if seen is None else values[seen], windows)
-        applied = windows.record
-    else:
-        curve, applied = _default_curve(frame, values if seen is None else values[seen])
-        curves = [curve]
 
+def _pooled(frames: Sequence[Frame]) -> Array:
+    if len(frames) == 1:
+        return _seen(frames[0])
+    step = 1 + sum(frame.values.size for frame in frames) // _POOLED_VALUES
+    return np.concatenate([_seen(frame).flat[::step] for frame in frames])
+
+
+def _with_widest_window(frames: Sequence[Frame]) -> Frame:
+    """MR and PET give each slice its own window. The one that spans them all clips none."""
+    middle = frames[len(frames) // 2]
+    if len(pairs := {frame.window for frame in frames if frame.window}) < 2:
+        return replace(middle, window=next(iter(pairs), None))
+    black = min(centre - width / 2 for centre, width in pairs)
+    white = max(centre + width / 2 for centre, width in pairs)
+    return replace(middle, window=((black + white) / 2, white - black), voi_lut=None)
+
+
+def _drawn(frame: Frame, curves: list[Curve], applied: object) -> Image.Image:
+    values = frame.values
     height, width = values.shape[:2]
     image = Image.new("RGB", (width, height))
     step = max(1, _STRIP_PIXELS // width)
@@ -70,7 +106,7 @@ def render(frame: Frame, windows: Windows | None) -> Image.Image:
         rows = slice(top, top + step)
         channels = [curve(values[rows]) for curve in curves]
         levels = channels[0] if len(channels) == 1 else np.dstack(channels)
-        image.paste(_finished(levels, frame, opacity, rows), (0, top))
+        image.paste(_finished(levels, frame, rows), (0, top))
     size = checked_size(width, height, frame.pixel_aspect)
     image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
     image.info = {"window": applied, "frame": frame.index}
@@ -79,10 +115,10 @@ def render(frame: Frame, windows: Windows | None) -> Image.Image:
     return image
 
 
-def _finished(levels: Array, frame: Frame, opacity: Array | None, rows: slice) -> Image.Image:
+def _finished(levels: Array, frame: Frame, rows: slice) -> Image.Image:
     if frame.inverted:
         levels = 255 - levels
-    if opacity is not None:
+    if (opacity := frame.opacity) is not None:
         levels = levels * (opacity[rows] if levels.ndim == 2 else opacity[rows, :, None])
         levels = levels.round().astype(np.uint8)
     strip = Image.fromarray(levels).convert("RGB")

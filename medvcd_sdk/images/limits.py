@@ -8,6 +8,9 @@ MAX_PIXEL_ASPECT = 50  # A reformat of 10 mm slices at 0.4 mm a pixel has 25.
 MAX_BUFFERED_BYTES = 2**30  # For what cannot be read a frame at a time.
 MAX_IMAGES = 256  # A question, with its examples.
 MAX_TOTAL_PIXELS = 250_000_000  # Likewise. Two mammography studies of four views fit.
+MAX_STUDY_FILES = 50_000  # Under a folder. A large cardiac study has about 10,000.
+MAX_STUDY_SLICES = 100_000  # In all its series.
+MAX_NIFTI_GZ_BYTES = 2**33  # Once inflated, since all of it must be passed over.
 
 TOO_LARGE = f"The image is past the limit of {MAX_PIXELS:,} pixels a frame. Crop or shrink it."
 DAMAGED = "The image is truncated or damaged. Copy or export it again."
@@ -47,6 +50,14 @@ def check_buffered(size: int) -> None:
         raise InputError(
             f"A pipe or a deflated DICOM file is past the limit of {MAX_BUFFERED_BYTES:,} bytes. "
             "Save it as a file, without deflation."
+        )
+
+
+def check_slices(count: int) -> None:
+    """Refuse a study of more than `MAX_STUDY_SLICES` slices."""
+    if count > MAX_STUDY_SLICES:
+        raise InputError(
+            f"The study is past the limit of {MAX_STUDY_SLICES:,} slices. Pass a part of it."
         )
 
 

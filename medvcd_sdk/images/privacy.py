@@ -26,6 +26,7 @@ _LOGGERS = (
     "PIL.PngImagePlugin",
     "PIL.TiffImagePlugin",
     "imagecodecs",
+    "nibabel.global",
 )
 _reading = ContextVar("reading", default=False)
 _installing = threading.Lock()

@@ -2,11 +2,11 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -25,11 +25,13 @@ from medvcd_sdk.images.limits import (
     check_buffered,
     checked_size,
 )
+from medvcd_sdk.images.nifti import is_nifti
 from medvcd_sdk.images.privacy import privately
 from medvcd_sdk.images.raster import open_raster, pil_frame, raster_frame
 from medvcd_sdk.images.storage import open_image, watched
 from medvcd_sdk.images.windows import WindowError, Windows, WindowSpec, resolve_window
 
+T = TypeVar("T")
 ImageSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | Array | Dataset
 )
@@ -56,12 +58,10 @@ def read_image(
     """
     index = _checked_frame(frame)
     windows = None if window is None else resolve_window(window)
-    if not isinstance(overlays, bool | None):
-        raise OptionError("`overlays` is True, False or None.")
+    check_overlays(overlays)
     if isinstance(source, Image.Image) and source.info.keys() - {"overlays"} == {"window", "frame"}:
         return _read_again(source, index, windows, overlays)
-    with _opened(source) as opened:
-        return privately(lambda: render(_decode(opened, index, overlays), windows))
+    return reading(source, lambda opened: render(_decode(opened, index, overlays), windows))
 
 
 def image_size(source: ImageSource, *, frame: int | None = None) -> tuple[int, int] | None:
@@ -70,16 +70,9 @@ def image_size(source: ImageSource, *, frame: int | None = None) -> tuple[int, i
     An EXIF rotation may still swap the two. A pipe gives `None`, as it can be read only once.
     """
     index = _checked_frame(frame)
-
-    def is_pipe() -> bool:
-        if isinstance(source, str | os.PathLike):
-            return os.path.exists(source) and Path(source).is_fifo()  # noqa: PTH110  # Never raises.
-        return hasattr(source, "read") and not _can_seek(source)
-
-    if privately(is_pipe):
+    if privately(lambda: is_pipe(source)):
         return None
-    with _opened(source) as opened:
-        return privately(lambda: _size(opened, index))
+    return reading(source, lambda opened: _size(opened, index))
 
 
 def check_images(sources: Sequence[ImageSource]) -> list[tuple[int, int] | None]:
@@ -103,6 +96,26 @@ def check_images(sources: Sequence[ImageSource]) -> list[tuple[int, int] | None]
 def is_dicom(opening: bytes) -> bool:
     """Whether a file that starts with these 132 bytes is DICOM."""
     return opening[128:] == b"DICM" or opening.startswith(_DICOM_OPENINGS)
+
+
+def check_overlays(overlays: Any) -> None:
+    """Refuse a value that `overlays` cannot take."""
+    if not isinstance(overlays, bool | None):
+        raise OptionError("`overlays` is True, False or None.")
+
+
+def is_pipe(source: Any) -> bool:
+    """Whether `source` can be read only once."""
+    if isinstance(source, str | os.PathLike):
+        return os.path.exists(source) and Path(source).is_fifo()  # noqa: PTH110  # Never raises.
+    return hasattr(source, "read") and not _can_seek(source)
+
+
+def reading(source: Any, read: Callable[[Any], T]) -> T:
+    """Call `read` on `source`, as a stream if it is a path or bytes, and let no tag out."""
+    is_bytes = isinstance(source, bytes | bytearray | memoryview)
+    with _opened(io.BytesIO(source) if is_bytes else source) as opened:
+        return privately(lambda: read(opened))
 
 
 def _checked_frame(frame: Any) -> int | None:
@@ -177,14 +190,13 @@ def _content(source: Any) -> Image.Image | Array | PixelData | BinaryIO:
             return source
         case Dataset():
             return pixels_in_dataset(source)
-        case bytes() | bytearray() | memoryview():
-            return _content(io.BytesIO(source))
         case _ if hasattr(source, "read"):
-            stream: BinaryIO = source if _can_seek(source) else _buffered(source)
+            stream: BinaryIO = source if _can_seek(source) else buffered(source)
             stream.seek(0)
             if not (opening := stream.read(132)):
                 raise InputError(EMPTY)
-            stream.seek(0)
+            if is_nifti(stream):
+                raise InputError("The file is a NIfTI volume. Pass it to read_study.")
             return pixels_in_file(stream) if is_dicom(opening) else stream
     raise InputError(
         f"Cannot read an image from {type(source).__name__}. Pass a path, bytes, a binary file, "
@@ -198,7 +210,8 @@ def _can_seek(stream: Any) -> bool:
     return bool(hasattr(stream, "seekable") and stream.seekable())
 
 
-def _buffered(pipe: BinaryIO) -> BinaryIO:
+def buffered(pipe: BinaryIO) -> BinaryIO:
+    """All that a pipe holds, in memory."""
     buffer = io.BytesIO()
     while chunk := pipe.read(2**20):
         buffer.write(chunk)

@@ -92,7 +92,7 @@ def _opened(name: str) -> BinaryIO:
     try:
         if not path.is_dir():
             return path.open("rb")
-        failure = InputError("The image path is a folder. Pass one of the files in it.")
+        failure = InputError("The image path is a folder. Pass a file, or use read_study.")
     except (OSError, ValueError) as error:
         failure = storage_error(error) or InputError(
             "The image path is too long, or holds a character that no path can. "

@@ -1,0 +1,43 @@
+"""A series: slices that belong together, described from their headers and not yet decoded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from medvcd_sdk.images.display import Frame
+from medvcd_sdk.images.limits import checked_size
+from medvcd_sdk.images.planes import Plane, Turn
+
+Decode: TypeAlias = Callable[[Sequence[int], bool | None], list[Frame]]
+"""Takes slices' indices in viewing order, and whether to draw overlays."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Series:
+    """One entry of `list_series`. Printing it gives a line without patient data."""
+
+    kind: str  # the modality, or "NIfTI"
+    count: int
+    plane: Plane | None  # None for frames in time, or images without a position
+    stored: tuple[int, int, float]  # width, height, and a pixel's height over its width
+    decode: Decode
+    turn: Turn = field(default_factory=Turn)
+    labels: tuple[str, ...] = ()  # what sets it apart, in our own words
+    description: str = ""  # free text or a file's name, which may name the patient
+    number: int = 1
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The (width, height) of each of its images."""
+        width, height = checked_size(*self.stored)
+        return (height, width) if self.turn.transposed else (width, height)
+
+    def __repr__(self) -> str:
+        matrix = f"{self.stored[0]} x {self.stored[1]}"
+        parts = self.kind, counted(self.count, self.plane), matrix, *self.labels
+        return f"{self.number}: {', '.join(parts)}"
+
+
+def counted(count: int, plane: Plane | None) -> str:
+    """Such as "120 axial slices" or "1 frame"."""
+    return f"{count:,} {f'{plane} slice' if plane else 'frame'}{'s' * (count != 1)}"
