@@ -24,7 +24,7 @@ class MedVCD(Method):
 
     name = "medvcd"
 
-    alpha: float = 0.3
+    alpha: float = 0.1
     """Strength of the contrast (Eq. 6). 0 turns it off, with its cutoff."""
     beta: float = 0.1
     """Strength of SAC (Eq. 7). 0 turns it off."""
@@ -156,5 +156,6 @@ class MedVCDPaper(MedVCD):
     name = "medvcd-paper"
     generation_defaults: ClassVar[Mapping[str, Any]] = {"num_beams": 2}
 
+    alpha: float = 0.3
     stop_layer: int | None = 0
     calibrate_on: Literal["weights", "logits"] = "logits"

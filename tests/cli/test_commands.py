@@ -92,7 +92,8 @@ def test_bench_reports_ratios_and_refusals(medvcd, smolvlm_folder):
     assert [each["arm"] for each in stocks] == ["generate, float32", "generate, bfloat16"]
     stock = min(stocks, key=lambda each: each["seconds"])
     assert ours["time_ratio"] == pytest.approx(ours["seconds"] / stock["seconds"])
-    assert ours["memory_ratio"] == ours["peak_bytes"] / stock["peak_bytes"] != 1
+    assert ours["memory_ratio"] == ours["peak_bytes"] / stock["peak_bytes"]
+    assert stocks[0]["peak_bytes"] > stocks[1]["peak_bytes"]
     assert "beams" in refused["refused"]
     for work in ("question", "decoding"):
         assert "greedy" in medvcd(*common, "--work", work, "--no-memory")[1]
