@@ -4,11 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["yes_no", "choice", "open", "report"]
 Choices = Sequence[str] | Mapping[str, str]
 """The allowed answers, or a name for each with its wording."""
+Messages = Sequence[Mapping[str, Any]]
+"""A conversation in transformers' chat format."""
+Template = str | Messages
+"""A prompt with {question} and any {options}, or a conversation that ends in one."""
+Prompts = Mapping[Any, Any]
+"""A template for each kind of question and, under "system", any system prompt for them all."""
 
 TEMPLATES: dict[Kind, str] = {
     "yes_no": "{question} Answer yes or no.",
@@ -69,6 +75,15 @@ def kind_of(choices: Choices | None) -> Kind:
     if choices is None:
         return "open"
     return "yes_no" if sorted(map(str.casefold, wordings(choices))) == ["no", "yes"] else "choice"
+
+
+def template_of(prompts: Prompts, kind: Kind) -> Template:
+    """The template for this kind, under the shared system prompt unless it has one of its own."""
+    template: Template = prompts[kind]
+    messages = [{"role": "user", "content": template}] if isinstance(template, str) else template
+    if not prompts.get("system") or messages[0]["role"] != "user":
+        return template
+    return [{"role": "system", "content": prompts["system"]}, *messages]
 
 
 def pose(question: str, choices: Choices | None = None, template: str | None = None) -> Posed:

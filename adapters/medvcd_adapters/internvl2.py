@@ -138,7 +138,7 @@ class InternVL2Prompter(PlaceholderPrompter):
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
         """The system message and the turns, each with its images before its question."""
         role, end = self.template.role.format, self.template.end
-        prompt: str = role("system") + self.system + end
+        prompt: str = role("system") + (turns[0].system or self.system) + end
         for turn, images in zip(turns, spans, strict=True):
             if len(images) > 1:
                 images = [f"Image-{number}: {span}" for number, span in enumerate(images, 1)]

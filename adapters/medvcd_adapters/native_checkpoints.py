@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from jinja2 import TemplateSyntaxError
+from jinja2 import TemplateError, TemplateSyntaxError
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -27,8 +27,11 @@ EARLIER_NAMES = {
 }
 
 
-def _messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    messages = []
+def _messages(turns: Sequence[Turn], system_in_parts: bool = True) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = []
+    if system := turns[0].system:
+        content = [{"type": "text", "text": system}] if system_in_parts else system
+        messages.append({"role": "system", "content": content})
     for turn in turns:
         images = [{"type": "image", "image": image} for image in turn.images]
         messages.append(
@@ -68,7 +71,10 @@ class ProcessorPrompter(Prompter):
     def _as_chat(self, conversations: Sequence[Sequence[Turn]], settings: dict[str, Any]) -> Any:
         try:
             return self.processor.apply_chat_template(
-                [_messages(turns) for turns in conversations],
+                [
+                    _messages(turns, not turns[0].system or self._in_parts)
+                    for turns in conversations
+                ],
                 add_generation_prompt=True,
                 tokenize=True,
                 return_dict=True,
@@ -80,11 +86,22 @@ class ProcessorPrompter(Prompter):
                 f"The checkpoint's chat template is damaged ({error}). Download it anew."
             ) from error
 
+    @cached_property
+    def _in_parts(self) -> bool:
+        """Whether the template reads a system message's parts. Others take a plain string."""
+        try:
+            text = self.processor.apply_chat_template(_messages([Turn([], "?", system="Be brief")]))
+        except (TemplateError, TypeError):
+            return False
+        return "Be brief" in text and "'Be brief'" not in text
+
     def _as_bare_questions(
         self, conversations: Sequence[Sequence[Turn]], settings: dict[str, Any]
     ) -> Any:
         if any(len(turns) > 1 or len(turns[0].images) != 1 for turns in conversations):
-            raise InputError("This model has no chat template: give one image, and no examples.")
+            raise InputError(
+                "This model has no chat template: give one image, and no examples or earlier turns."
+            )
         try:
             return self.processor(
                 images=[turns[0].images[0] for turns in conversations],

@@ -29,6 +29,7 @@ def ask(
     template: Annotated[
         str | None, options.option("Decoding", "The prompt, with {question} and any {options}.")
     ] = None,
+    system: options.System = None,
     max_new_tokens: options.MaxNewTokens = None,
     generate: options.Generate = None,
     window: options.Window = None,
@@ -50,6 +51,7 @@ def ask(
         "choices": choice or None,
         "threshold": threshold,
         "template": template,
+        "system": system,
     } | options.generation(context.params)
     with options.status("Loading the model") as stage:
         vlm = options.load_model(context.params, options.one_method(method))

@@ -51,6 +51,7 @@ Frame = Annotated[int | None, option("Data", "The frame of multi-frame files, fr
 MethodName = Annotated[
     str, option("Decoding", "A name with any options, such as medvcd(alpha=0.5), or a tuned file.")
 ]
+System = Annotated[str | None, option("Decoding", "The system prompt.")]
 Generate = Annotated[Pairs, option("Decoding", "NAME=VALUE, such as num_beams=2. Repeatable.")]
 MaxNewTokens = Annotated[int | None, option("Decoding", "The most tokens in an answer.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

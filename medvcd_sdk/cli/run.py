@@ -74,7 +74,9 @@ def run(
     limit: Limit = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    overlays: options.Overlays = None,
     methods: Methods = None,
+    system: options.System = None,
     generate: options.Generate = None,
     max_new_tokens: options.MaxNewTokens = None,
     constrain: Constrain = None,
@@ -127,6 +129,7 @@ def read_experiment(given: dict[str, Any]) -> "Experiment":
     tables = {
         "processor_kwargs": literals(given.pop("processor", ())),
         "generate": literals(given.pop("generate", ())),
+        "prompts": {"system": given.pop("system")} if "system" in given else {},
         "parts": pairs(given.pop("model_part", ())),
         "columns": pairs(given.pop("column", ())),
         "where": pairs(given.pop("where", ())),

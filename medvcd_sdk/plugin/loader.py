@@ -72,11 +72,17 @@ class Checkpoint:
 
 @dataclass(frozen=True, repr=False)
 class Turn:
-    """A question about some images. A few-shot example also has its answer."""
+    """A question about some images. A few-shot example or an earlier turn also has its answer."""
 
     images: Sequence[Image]
     question: str
     answer: str | None = None
+    system: str | None = None
+    """The system prompt, on a conversation's first turn. If a prompter makes no use of it, the
+    caller finds that out and puts it before that turn's question."""
+    follows_up: bool = False
+    """Whether it goes on from the turn before, whose images it may be about. An example's
+    successor does not."""
 
 
 class Prompter(ABC):

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.prompts import Choices
+from medvcd_sdk.prompts import Choices, Messages, Template
+from medvcd_sdk.vlm.messages import Exchange, read_messages, read_template
 
 if TYPE_CHECKING:
     from medvcd_sdk.claims import Claim
@@ -22,27 +23,64 @@ class Question:
     """Anything that `read_image` takes, a list of such, or None."""
     text: str
     choices: Choices | None = None
-    examples: Sequence[tuple[Any, str, str]] = ()
+    examples: Sequence[Exchange] = ()
     """Few-shot (image, question, answer) turns that come first."""
     _: KW_ONLY
-    template: str | None = None
+    system: str | None = None
+    """The system prompt."""
+    history: Sequence[Exchange] = ()
+    """The (image, question, answer) turns of this conversation so far."""
+    template: Template | None = None
     """The prompt, with {question} and any {options}. By default that of the question's kind."""
     allow_blank: bool = False
     """A blank image, or an empty list of images, is meant."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.examples, list | tuple) or not all(
-            isinstance(shot, list | tuple) and len(shot) == 3 and shot[2] for shot in self.examples
-        ):
-            raise InputError("`examples` must be a list of (image, question, answer) tuples.")
+        for name, turns in (("examples", self.examples), ("history", self.history)):
+            if not isinstance(turns, list | tuple) or not all(
+                isinstance(turn, list | tuple) and len(turn) == 3 and isinstance(turn[2], str)
+                for turn in turns
+            ):
+                raise InputError(f"`{name}` must be a list of (image, question, answer) tuples.")
+        if not all(answer for _, _, answer in self.examples):
+            raise InputError("Each of the `examples` needs its answer.")
+        if not isinstance(self.system, str | None):
+            raise InputError("`system` must be a string.")
+        if not isinstance(self.template, str | None):
+            chat = read_template(self.template)
+            examples = [*chat.earlier, *self.examples]
+            vars(self).update(
+                template=chat.text, system=self.system or chat.system, examples=examples
+            )
+
+    @classmethod
+    def from_messages(cls, messages: Messages, image: Any = None, **fields: Any) -> Self:
+        """The last of `messages`, with the rest as its system prompt and history.
+
+        `image` fills the image parts that name none, or else joins the last message.
+        """
+        chat = read_messages(messages, image)
+        if chat.system and fields.get("system"):
+            raise InputError("There is a system prompt in `system` and in `messages`. Keep one.")
+        fields["system"] = chat.system or fields.get("system")
+        return cls(chat.image, chat.text, history=chat.earlier, **fields)
+
+    @property
+    def images_by_turn(self) -> list[Any]:
+        """The `image` of each turn: the examples', the history's, and its own."""
+        return [*(turn[0] for turn in (*self.examples, *self.history)), self.image]
 
 
 def as_question(given: Any) -> Question:
-    """A Question as it is, or one made from an (image, text) pair."""
+    """A Question as it is, or one made from an (image, text) pair or from messages."""
     if isinstance(given, Question):
         return given
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        return Question.from_messages(given)
     if not isinstance(given, list | tuple) or len(given) != 2:
-        raise InputError("Each question of a batch is an (image, text) pair, or a Question.")
+        raise InputError(
+            "Each question of a batch is an (image, text) pair, a list of messages or a Question."
+        )
     return Question(*given)
 
 
@@ -85,6 +123,10 @@ class Answer:
     """The probability that the answer is one of the choices at all."""
     error: str | None = None
     """In a batch, why this question has no answer."""
+    prompt_tokens: int | None = field(default=None, repr=False)
+    """The length of the prompt of a free reply, its images included."""
+    alternatives: Sequence[Sequence[tuple[str, float]]] = field(default=(), repr=False)
+    """With `top_logprobs`, the likeliest (token, probability) pairs at each token's place."""
     claims: "Sequence[Claim]" = field(default=(), repr=False)
     """What the text says of the image, each with its `support`, if the method checks claims."""
     vetoed: "Sequence[Claim]" = field(default=(), repr=False)

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from medvcd_sdk.errors import InputError, NumericalError
 from medvcd_sdk.store import content_key
 from medvcd_sdk.vlm.answer import Answer, Question
-from medvcd_sdk.vlm.pictures import images_in
+from medvcd_sdk.vlm.messages import images_in
 
 FAILURE = "This question could not be answered."
 # What one question can cause. Any other error would hit them all.
@@ -30,8 +30,7 @@ def batches(questions: Sequence[Question], size: int) -> Iterator[list[int]]:
         return source if isinstance(source, bytes) else known.get(id(source), id(source))
 
     def shown(question: Question) -> Hashable:
-        sources = [*(shot[0] for shot in question.examples), question.image]
-        return tuple(identity(one) for source in sources for one in images_in(source))
+        return tuple(identity(one) for each in question.images_by_turn for one in images_in(each))
 
     lengths = [len(str(question.text)) for question in questions]
     return grouped_batches(list(map(shown, questions)), lengths, size)

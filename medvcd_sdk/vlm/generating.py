@@ -20,6 +20,8 @@ from medvcd_sdk.vlm.text import Conversation, Text
 
 MAX_NEW_TOKENS = 256
 _SEEDS = 2**64
+MOST_ALTERNATIVES = 20
+_OUR_OWN = ("stop_strings", "seed", "on_prompts", "top_logprobs")
 _ONE_ANSWER = ("num_return_sequences", 1)
 # transformers samples from torch's global generator, so calls that sample take turns.
 _SAMPLING = threading.Lock()
@@ -40,6 +42,9 @@ def check_settings(settings: dict[str, Any]) -> None:
         check_count("seed", seed, least=0)
         if seed >= _SEEDS:
             raise OptionError("`seed` must be below 2**64.")
+    check_count("top_logprobs", alternatives := settings.get("top_logprobs", 0), least=0)
+    if alternatives > MOST_ALTERNATIVES:
+        raise OptionError(f"`top_logprobs` must be at most {MOST_ALTERNATIVES}.")
     for name in ("num_return_sequences", "return_dict_in_generate", "generation_config"):
         if settings.get(name) not in (None, False) and (name, settings[name]) != _ONE_ANSWER:
             raise OptionError(
@@ -64,11 +69,16 @@ class Generator:
     prefixes: Prefixes
 
     def generate(self, conversations: Sequence[Conversation], settings: dict[str, Any]) -> Tensor:
-        """The tokens of each row. The search is greedy unless `settings` say otherwise."""
+        """The tokens of each row. The search is greedy unless `settings` say otherwise.
+
+        Among them, `on_prompts` is told the length of each prompt.
+        """
         settings = {"do_sample": False, "max_new_tokens": MAX_NEW_TOKENS, **settings}
-        settings.pop("stop_strings", None)
-        seed = settings.pop("seed", None)
-        arguments = self.inputs(conversations, settings["max_new_tokens"]) | settings
+        seed, on_prompts = settings.get("seed"), settings.get("on_prompts")
+        inputs = self.inputs(conversations, settings["max_new_tokens"])
+        if on_prompts:
+            on_prompts(real_tokens(inputs).sum(1).tolist())
+        arguments = inputs | {name: settings[name] for name in settings if name not in _OUR_OWN}
         with _sampling(seed) if settings["do_sample"] else torch.no_grad():
             output = self.wrapped.generate(**arguments)
         tokens: Tensor = getattr(output, "sequences", output)
@@ -78,8 +88,7 @@ class Generator:
         """The arguments of `generate`, on a cached prefix if the prompts share one."""
         images = [[image for turn in turns for image in turn.images] for turns in conversations]
         if images[0] and Prefixes.serve(self.wrapped) and all(i == images[0] for i in images):
-            with self.text.lock:
-                rows = list(map(dict, self.text.prompter.encode_each(conversations)))
+            rows = self.text.encode_each(conversations)
             rows = [self._placed(row, conversations[:1], new_tokens) for row in rows]
             if batch := self.prefixes.batch(self.wrapped, rows):
                 return batch
@@ -131,7 +140,7 @@ class Generator:
             )
         located = self.wrapped.adapter.visual_tokens(inputs).any(1).tolist()
         for turns, found in zip(conversations, located, strict=True):
-            if turns[-1].images and not found:
+            if any(turn.images for turn in turns) and not found:
                 raise UnsupportedError(
                     "The prompt template left the image out. Add the checkpoint's chat template."
                 )

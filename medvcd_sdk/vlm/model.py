@@ -7,17 +7,20 @@ from typing import Any, Literal
 
 from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.wrapped import Wrapped, wrap
-from medvcd_sdk.errors import OptionError, UnsupportedError
+from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.hf.encodings import EncodingCache, model_stamp
+from medvcd_sdk.hf.loop import end_tokens
+from medvcd_sdk.plugin.dual import DualPrompter
 from medvcd_sdk.plugin.loader import Prompter
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
-from medvcd_sdk.prompts import Choices, kind_of
+from medvcd_sdk.prompts import Choices, Messages, Template, kind_of
 from medvcd_sdk.vlm.answer import Answer, Question, as_question, check_choices
 from medvcd_sdk.vlm.batching import batches, failing_alone
 from medvcd_sdk.vlm.generating import check_settings
+from medvcd_sdk.vlm.messages import Exchange, read_template
 from medvcd_sdk.vlm.prefixes import Prefixes
 from medvcd_sdk.vlm.replies import Replier
-from medvcd_sdk.vlm.streaming import Stream
+from medvcd_sdk.vlm.streaming import OnText, ShouldStop, Stream, Watcher
 from medvcd_sdk.vlm.text import Text
 from medvcd_sdk.vlm.tuned import Tuned, check_threshold
 
@@ -97,29 +100,46 @@ class VLM:
 
     def ask(
         self,
-        image: Any,
-        question: str,
+        image: Any = None,
+        question: str | None = None,
         *,
+        system: str | None = None,
+        messages: Messages | None = None,
         choices: Choices | None = None,
-        examples: Sequence[tuple[Any, str, str]] = (),
+        examples: Sequence[Exchange] = (),
         **settings: Any,
     ) -> Answer:
-        """Answer a question about an image, a list of images or None. Settings: `ask_batch`."""
-        asked = Question(image, question, choices, examples)
+        """Answer a question about an image, a list of images or None. Settings: `ask_batch`.
+
+        `messages` is a conversation in transformers' chat format. It ends with the question,
+        unless `question` follows it.
+        """
+        fields: dict[str, Any] = {"system": system, "choices": choices, "examples": examples}
+        if messages is not None:
+            if question is not None and isinstance(messages, list | tuple):
+                messages = [*messages, {"role": "user", "content": question}]
+            asked = Question.from_messages(messages, image, **fields)
+        elif question is not None:
+            asked = Question(image, question, **fields)
+        else:
+            raise InputError("Give an image and a question, or `messages=`.")
         return self.ask_batch([asked], **{"on_error": "raise", **settings})[0]
 
     def ask_batch(
         self,
-        questions: Sequence[Question | tuple[Any, str]],
+        questions: Sequence[Question | tuple[Any, str] | Messages],
         *,
         method: MethodSpec | None = None,
         threshold: float | None = None,
         constrain: bool = True,
-        template: str | None = None,
+        system: str | None = None,
+        template: Template | None = None,
         allow_blank: bool = False,
         batch_size: int = 8,
         on_error: Literal["record", "raise"] = "record",
         on_progress: Callable[[int], None] | None = None,
+        on_text: OnText | None = None,
+        should_stop: ShouldStop | None = None,
         **settings: Any,
     ) -> list[Answer]:
         """The answers, in order. Questions on one image share its encoding and, if the model
@@ -128,7 +148,8 @@ class VLM:
         A question with choices is answered by the likeliest, or with `constrain=False` by a free
         reply beside their probabilities. An answer whose confidence is below `threshold` becomes
         an abstention. A question that cannot be answered fails alone, and its answer's `error`
-        says why. Other settings go to `generate`, and `seed` fixes its sampling.
+        says why. `on_text` gets each answer as it is written, and `should_stop` can end any one.
+        Other settings go to `generate`, and `seed` fixes its sampling.
         """
         tuned = self.tuned(method)
         threshold = tuned.threshold if threshold is None else threshold
@@ -136,29 +157,44 @@ class VLM:
         check_count("batch_size", batch_size)
         if on_error not in ("record", "raise"):
             raise OptionError(f"on_error={on_error!r} is neither 'record' nor 'raise'.")
-        if template is not None and "{question}" not in str(template):
+        if template is not None and "{question}" not in read_template(template).text:
             raise OptionError("`template` must hold {question}, and may hold {options}.")
         asked = list(map(as_question, questions))
         chosen = self.wrapped.method if method is None else make_method(method)
+        settings = {**tuned.generate, **settings}
+        if on_text:
+            _check_streaming({**chosen.generation_defaults, **settings}, threshold)
+            settings["num_beams"] = 1  # Whatever the checkpoint prefers.
         # A search of its own holds many rows for each prompt already.
         rows = 1 if chosen.search() or not self.wrapped.adapter.ignores_padding else batch_size
-        reply = self._prepare(method, {**tuned.generate, **settings}, constrain, rows)
+        reply = self._prepare(method, settings, constrain, rows)
+        watcher = self._watcher(method, settings, on_text, should_stop)
 
         def completed(question: Question) -> Question:
             if question.choices is not None:
                 check_choices(question.choices)
-            return replace(
+            question = replace(
                 question,
+                system=question.system or system,
                 template=question.template or template or tuned.prompts[kind_of(question.choices)],
                 allow_blank=question.allow_blank or allow_blank,
             )
+            if isinstance(self.prompter, DualPrompter) and (question.system or question.history):
+                raise InputError("A dual encoder reads no system prompt and no earlier turns.")
+            return question
 
         def answer(batch: list[int]) -> list[Answer]:
+            own = reply
+            free = [index for index in batch if asked[index].choices is None or not constrain]
+            if watcher and free:
+                criteria = [*(settings.get("stopping_criteria") or ()), watcher.criterion(free)]
+                search = settings | {"stopping_criteria": criteria}
+                own = self._prepare(method, search, constrain, rows)
             return [
                 replace(each, text=ABSTENTION, abstained=True, claims=())
                 if each.confidence < (threshold or 0)
                 else each
-                for each in reply([completed(asked[index]) for index in batch])
+                for each in own([completed(asked[index]) for index in batch])
             ]
 
         answers: dict[int, Answer] = {}
@@ -166,7 +202,10 @@ class VLM:
             found = (
                 answer(batch) if on_error == "raise" else failing_alone(answer, batch, chosen.name)
             )
-            answers.update(zip(batch, found, strict=True))
+            for index, each in zip(batch, found, strict=True):
+                answers[index] = each
+                if watcher and not each.error:
+                    watcher.finish(index, each)
             if on_progress:
                 on_progress(len(batch))
         return [answers[index] for index in range(len(asked))]
@@ -179,21 +218,35 @@ class VLM:
         replier = self.replier(method)
         return partial(replier.answer, settings=settings, constrain=constrain, rows=rows)
 
-    def stream(self, image: Any, question: str, **settings: Any) -> Stream:
+    def _watcher(
+        self,
+        method: MethodSpec | None,
+        settings: dict[str, Any],
+        on_text: OnText | None,
+        should_stop: ShouldStop | None,
+    ) -> Watcher | None:
+        if not (on_text or should_stop):
+            return None
+        stops = self.replier(method).stop_strings(settings)
+        ends = end_tokens(settings.get("eos_token_id", self.wrapped.generation_config.eos_token_id))
+        return Watcher(self.text, stops, ends, on_text, should_stop)
+
+    def stream(self, image: Any = None, question: str | None = None, **settings: Any) -> Stream:
         """The text of `ask`, as it is written. The stream then holds the whole `answer`."""
         replier, tuned = self.replier(settings.get("method")), self.tuned(settings.get("method"))
         search = {**replier.wrapped.method.generation_defaults, **tuned.generate, **settings}
         threshold = settings.get("threshold")
-        refused = {
-            "beams; pass num_beams=1": search.setdefault("num_beams", 1) > 1,
-            "`choices`": search.get("choices"),
-            "`stopping_criteria`": "stopping_criteria" in search,
-            "a threshold, as text once shown cannot be withdrawn; pass threshold=0": (
-                tuned.threshold if threshold is None else threshold
-            ),
-        }
-        for what, asked in refused.items():
-            if asked:
-                raise UnsupportedError(f"An answer cannot be streamed with {what}.")
-        ask = partial(self.ask, image, question, **{**search, "threshold": 0})
-        return Stream(ask, self.text, replier.stop_strings(settings))
+        _check_streaming(search, tuned.threshold if threshold is None else threshold)
+        return Stream(partial(self.ask, image, question, **settings))
+
+
+def _check_streaming(search: dict[str, Any], threshold: float | None) -> None:
+    refused = {
+        "beams; pass num_beams=1": search.get("num_beams", 1) > 1,
+        "`choices`": search.get("choices"),
+        "`stopping_criteria`": "stopping_criteria" in search,
+        "a threshold, as text once shown cannot be withdrawn; pass threshold=0": threshold,
+    }
+    for what, asked in refused.items():
+        if asked:
+            raise UnsupportedError(f"An answer cannot be streamed with {what}.")

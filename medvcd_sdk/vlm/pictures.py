@@ -9,15 +9,9 @@ from PIL.Image import Image
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.images import check_images, image_size, is_blank, read_image
+from medvcd_sdk.vlm.messages import images_in as images_in
 
 CheckSizes = Callable[[Sequence[tuple[int, int]]], None]
-
-
-def images_in(image: Any) -> list[Any]:
-    """The sources in what `ask` takes as its image: one, a list of them, or None."""
-    if image is None:
-        return []
-    return list(image) if isinstance(image, list | tuple) else [image]
 
 
 class Pictures:

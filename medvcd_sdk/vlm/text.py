@@ -3,14 +3,17 @@
 import re
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from medvcd_sdk.errors import InputError, OptionError
+from PIL import Image
+
+from medvcd_sdk.errors import InputError
 from medvcd_sdk.plugin.loader import Prompter, Turn
 from medvcd_sdk.prompts import Posed, pose
 from medvcd_sdk.vlm.answer import Question, check_choices
 from medvcd_sdk.vlm.pictures import CheckSizes, Pictures
-from medvcd_sdk.vlm.pictures import images_in as images_in
 
 Conversation = Sequence[Turn]
 MOST_CHARACTERS = 1_000_000
@@ -51,8 +54,7 @@ class Text:
         self.defuse(question.text)
         if question.choices is not None:
             check_choices(question.choices)
-        if not isinstance(question.template, str | None):
-            raise OptionError("A template is a string, such as '{question} Be brief.'")
+        assert isinstance(question.template, str | None)  # A Question reads any messages.
         return pose(question.text, question.choices, question.template)
 
     def conversations(
@@ -61,20 +63,58 @@ class Text:
         """The turns of each question. An image that several share is read once."""
         pictures, conversations = Pictures(check_sizes), []
         for question in questions:
-            turns = [*question.examples, (question.image, self.pose(question).prompt, None)]
-            shown = pictures.of([image for image, _, _ in turns], question.allow_blank)
+            own = (question.image, self.pose(question).prompt, None)
+            said = [turn[1:] for turn in (*question.examples, *question.history, own)]
+            if sum(len(str(text or "")) for turn in said for text in turn) > MOST_CHARACTERS:
+                raise InputError(f"The turns have over {MOST_CHARACTERS:,} characters in all.")
+            shown = pictures.of(question.images_by_turn, question.allow_blank)
             conversations.append(
                 [
-                    Turn(images, self.defuse(text), answer and self.defuse(answer))
-                    for images, (_, text, answer) in zip(shown, turns, strict=True)
+                    Turn(
+                        images,
+                        self.defuse(text),
+                        None if answer is None else self._defuse_any(answer),
+                        system=None if place else self._defuse_any(question.system) or None,
+                        follows_up=place > len(question.examples),
+                    )
+                    for place, (images, (text, answer)) in enumerate(zip(shown, said, strict=True))
                 ]
             )
         return conversations
 
+    def _defuse_any(self, text: str | None) -> str:
+        return self.defuse(text) if text and text.strip() else ""
+
     def encode(self, conversations: Sequence[Conversation]) -> dict[str, Any]:
         """The model's inputs, on the CPU, with a row for each conversation."""
         with self.lock:
-            return dict(self.prompter.encode(conversations))
+            return dict(self.prompter.encode(list(map(self._told, conversations))))
+
+    def encode_each(self, conversations: Sequence[Conversation]) -> list[dict[str, Any]]:
+        """The inputs of each of several conversations that show the same images."""
+        with self.lock:
+            return list(map(dict, self.prompter.encode_each(list(map(self._told, conversations)))))
+
+    def _told(self, turns: Conversation) -> Conversation:
+        """With any system prompt where the model will see it."""
+        first, *rest = turns
+        if not first.system or self._has_a_system_role:
+            return turns
+        question = self.defuse(f"{first.system}\n\n{first.question}")
+        return [replace(first, question=question, system=None), *rest]
+
+    @cached_property
+    def _has_a_system_role(self) -> bool:
+        """Tried, since a chat template or a plugin's prompter may drop one without a word."""
+        card = Image.new("RGB", (224, 224))
+        try:
+            one, other = (
+                self.prompter.encode([[Turn([card], "Why?", system=system)]])["input_ids"]
+                for system in ("Say yes.", "Say no.")
+            )
+        except Exception:  # Templates refuse the role, each with an error of its own.
+            return False
+        return not one.equal(other)
 
     def ids(self, text: str) -> tuple[int, ...]:
         """The tokens of `text` alone, with no special token added or read into it."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.plugin.registry import MethodSpec, read_settings
-from medvcd_sdk.prompts import TEMPLATES, Kind
+from medvcd_sdk.prompts import TEMPLATES, Kind, Template, template_of
 
 
 def check_threshold(threshold: float | None) -> None:
@@ -21,7 +21,7 @@ class Tuned:
     """A threshold, with the prompts and the search under which it was chosen."""
 
     threshold: float | None = None
-    prompts: Mapping[Kind, str] = field(default_factory=TEMPLATES.copy)
+    prompts: Mapping[Kind, Template] = field(default_factory=TEMPLATES.copy)
     generate: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -31,9 +31,10 @@ class Tuned:
             return None
         check_threshold(settings.get("threshold"))
         try:
-            prompts = TEMPLATES | settings.get("run", {}).get("prompts", {})
+            given = TEMPLATES | settings.get("run", {}).get("prompts", {})
+            prompts = {kind: template_of(given, kind) for kind in TEMPLATES}
             return cls(settings.get("threshold"), prompts, {**settings.get("generate", {})})
-        except (AttributeError, TypeError):
+        except (AttributeError, LookupError, TypeError):
             raise OptionError(
                 f'In {spec}, "generate", "run" and its "prompts" must be JSON objects.'
             ) from None

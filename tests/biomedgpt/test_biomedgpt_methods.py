@@ -22,6 +22,11 @@ def test_the_adapter_is_found_by_entry_point_and_conforms(vlm):
     check_adapter(vlm.model, vlm.prompter.encode([[Turn([FIRST], "Which side?")]]))
 
 
+def test_a_system_prompt_opens_the_question(vlm):
+    told = vlm.ask(FIRST, "Is it?", system="Be brief.", max_new_tokens=2)
+    assert told == vlm.ask(FIRST, "Be brief. Is it?", max_new_tokens=2)
+
+
 @pytest.mark.parametrize(("size", "patches"), [((64, 64), 16), ((33, 50), 12)])
 def test_the_patches_come_first_among_the_keys(vlm, size, patches):
     inputs = {"input_ids": torch.tensor([[0, 9, 2]]), "pixel_values": torch.ones(1, 3, *size)}

@@ -45,6 +45,18 @@ def test_logits_are_those_of_the_authors_code(vlm, family, images):
     assert next_logits(vlm, turns)[:3].tolist() == pytest.approx(AUTHORS_LOGITS[family], abs=2e-4)
 
 
+def test_a_system_prompt_stands_where_the_authors_put_theirs(vlm, family):
+    expected = {
+        "llava-med-1.5": "[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nWhat? [/INST] CT </s>[INST] Why?",
+        "llava-med-1.0": "Be brief.###Human: Hi!###",
+        "internvl2-phi3": "<|system|>\nBe brief.<|end|><|user|>\nWhat?",
+    }.get(family, "<|im_start|>system\nBe brief.<|im_end|>")
+    turns = [Turn([], "What?", "CT", system="Be brief."), Turn([], "Why?", follows_up=True)]
+    prompt = vlm.prompter.render(turns, [[], []])
+    assert prompt.startswith(expected) and prompt.count("Be brief.") == 1
+    assert vlm.text.encode([turns])["input_ids"].tolist() == [vlm.prompter.tokenizer.encode(prompt)]
+
+
 def test_each_of_several_images_matters(vlm, images):
     flipped = [image.rotate(180) for image in images]
     both = next_logits(vlm, [Turn(images, QUESTION)])

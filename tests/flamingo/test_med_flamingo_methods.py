@@ -26,6 +26,18 @@ def test_the_adapter_conforms(vlm, shots):
     check_adapter(vlm.model, vlm.prompter.encode([[*examples, Turn([THIRD], "Which side?")]]))
 
 
+def test_a_follow_up_stays_in_its_images_chunk(vlm):
+    asked = Question(None, "Why?", examples=EXAMPLES[:1], history=EXAMPLES[1:], system="Be brief.")
+    ids = vlm.text.encode(vlm.text.conversations([asked]))["input_ids"][0].tolist()
+    assert ids == vlm.prompter.tokenizer.encode(
+        "Be brief. <image>Question: Which side? Answer: left.<|endofchunk|>"
+        "<image>Question: Is it? Answer: yes. Question: Why? Answer:"
+    )
+    assert vlm.ask_batch([asked], max_new_tokens=1)[0].method == "medvcd"
+    with pytest.raises(InputError, match="last example's"):
+        vlm.ask(None, "Why?", examples=EXAMPLES)
+
+
 def test_an_answer_depends_on_the_method_the_image_and_the_examples(vlm):
     def confidence(image=THIRD, examples=EXAMPLES, **settings):
         answer = vlm.ask(image, "Is it?", examples=examples, choices=["yes", "no"], **settings)

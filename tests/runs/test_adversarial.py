@@ -5,6 +5,7 @@ from dual.conftest import write_transformers
 from PIL import Image
 
 import medvcd_sdk
+from medvcd_sdk import Question
 from medvcd_sdk.evaluation.runs.adversarial import Attack, Noise, Target, _FirstToken
 
 
@@ -30,7 +31,7 @@ def test_the_attack_follows_the_gradient_through_the_processor(checkpoint, tiles
 
     attacked = {
         right: Attack(epsilon=4, steps=3).against(
-            Target(vlm, question, ["yes", "no"], [right]), [image], seed=0
+            Target(vlm, Question(image, question, ["yes", "no"]), [right]), [image], seed=0
         )[0]
         for right in ("yes", "no")
     }
@@ -42,10 +43,10 @@ def test_the_attack_follows_the_gradient_through_the_processor(checkpoint, tiles
 
 def test_the_attack_aims_past_the_words_that_lead_up_to_a_choice(checkpoint, monkeypatch):
     vlm, images = medvcd_sdk.load(checkpoint, "plain"), [tiny.picture()]
-    target = Target(vlm, "Which?", ["CT", "MRI"], ["CT"])
+    target = Target(vlm, Question(None, "Which?", ["CT", "MRI"]), ["CT"])
     bare = _FirstToken(target, images).encode(images)["input_ids"][0].tolist()
     said = medvcd_sdk.Answer("", "plain", "end", token_ids=vlm.text.ids(" Answer: B"))
-    monkeypatch.setattr(vlm, "ask", lambda *_, **__: said)
+    monkeypatch.setattr(vlm, "ask_batch", lambda *_, **__: [said])
     led = _FirstToken(target, images).encode(images)
     assert led["input_ids"][0].tolist() == [*bare, *vlm.text.ids(" Answer:")]
     assert led["attention_mask"].shape == led["input_ids"].shape

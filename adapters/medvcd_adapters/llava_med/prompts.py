@@ -46,13 +46,15 @@ class MistralPrompter(LlavaMedPrompter):
 
     # The vocabulary has no image token. No text needs this one, as unknown characters become bytes.
     placeholder = "<unk>"
-    markers = ("[INST]", "[/INST]", "<image>")
+    markers = ("[INST]", "[/INST]", "<<SYS>>", "<</SYS>>", "<image>")
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
         """Each turn between [INST] tags, with its images before its question."""
         prompt = ""
         for turn, images in zip(turns, spans, strict=True):
             message = "\n".join([*images, turn.question.strip()])
+            if turn.system:
+                message = f"<<SYS>>\n{turn.system}\n<</SYS>>\n\n{message}"
             prompt += f"[INST] {message} [/INST]"
             if turn.answer is not None:
                 prompt += f" {turn.answer} </s>"
@@ -65,15 +67,15 @@ class VicunaPrompter(LlavaMedPrompter):
     placeholder = "<im_patch>"
     markers = ("###", "<image>")
     stop_strings = ("###",)
-    opening = (
+    system = (
         "A chat between a curious human and an artificial intelligence assistant. The assistant "
         "gives helpful, detailed, and polite answers to the human's questions."
-        "###Human: Hi!###Assistant: Hi there!  How can I help you today?\n"
     )
+    greeting = "###Human: Hi!###Assistant: Hi there!  How can I help you today?\n"
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
-        """The authors' opening, then each turn with its images after its question."""
-        prompt = self.opening
+        """The system prompt, the authors' greeting, then each question before its images."""
+        prompt = (turns[0].system or self.system) + self.greeting
         for turn, images in zip(turns, spans, strict=True):
             # The authors put a newline before the image, but their tokenizer dropped it.
             prompt += f"###Human: {turn.question.strip()}{''.join(images)}###Assistant:"

@@ -19,7 +19,7 @@ PREAMBLE = (
 
 
 class MedFlamingoPrompter(Prompter):
-    """Writes the authors' preamble, any worked examples, and the question."""
+    """Writes the system prompt or the authors' preamble, any earlier turns, and the question."""
 
     # A model that cannot say <|endofchunk|> goes on to ask itself the next question.
     stop_strings = ("Question:",)
@@ -33,12 +33,12 @@ class MedFlamingoPrompter(Prompter):
 
     def encode(self, conversations: Sequence[Sequence[Turn]]) -> dict[str, Tensor]:
         """Left-padded ids, and pixels as (batch, images, 3, height, width)."""
-        if any(not turns[-1].images and any(t.images for t in turns) for turns in conversations):
+        if any(map(_would_borrow_an_image, conversations)):
             raise InputError(
                 "Med-Flamingo would answer a question without an image from the last example's "
                 "image. Give the question an image, or the examples none."
             )
-        texts = [PREAMBLE + "".join(map(_chunk, turns)) for turns in conversations]
+        texts = list(map(_prompt, conversations))
         inputs = left_pad(self.tokenizer(texts).input_ids, self.tokenizer.pad_token_id)
         images = [[image for turn in turns for image in turn.images] for turns in conversations]
         if slots := max(map(len, images)):
@@ -50,9 +50,18 @@ class MedFlamingoPrompter(Prompter):
         return inputs
 
 
-def _chunk(turn: Turn) -> str:
-    text = f"{IMAGE * len(turn.images)}Question: {turn.question} Answer:"
-    if turn.answer is None:
-        return text
-    stop = "" if turn.answer.endswith((".", "!", "?")) else "."
-    return f"{text} {turn.answer}{stop}{END_OF_CHUNK}"
+def _would_borrow_an_image(turns: Sequence[Turn]) -> bool:
+    """Text reads the latest image before it, even if that is an unrelated example's."""
+    start = max((at for at, turn in enumerate(turns) if not turn.follows_up), default=0)
+    return not any(t.images for t in turns[start:]) and any(t.images for t in turns)
+
+
+def _prompt(turns: Sequence[Turn]) -> str:
+    text = f"{turns[0].system.strip()} " if turns[0].system else PREAMBLE
+    for at, turn in enumerate(turns):
+        if at:  # A chunk is an image with all that is said about it.
+            text += " " if turn.follows_up and not turn.images else END_OF_CHUNK
+        text += f"{IMAGE * len(turn.images)}Question: {turn.question} Answer:"
+        if turn.answer is not None:
+            text += f" {turn.answer}{'' if turn.answer.endswith(('.', '!', '?')) else '.'}"
+    return text

@@ -73,7 +73,8 @@ class QwenVLPrompter(PlaceholderPrompter):
 
     def render(self, turns: Sequence[Turn], spans: Sequence[Sequence[str]]) -> str:
         """The turns in ChatML, with the pictures numbered throughout."""
-        prompt = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+        system = turns[0].system or "You are a helpful assistant."
+        prompt = f"<|im_start|>system\n{system}<|im_end|>\n"
         numbers = count(1)
         for turn, images in zip(turns, spans, strict=True):
             pictures = "".join(f"Picture {next(numbers)}: {span}\n" for span in images)

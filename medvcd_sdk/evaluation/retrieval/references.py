@@ -25,7 +25,7 @@ from medvcd_sdk.evaluation.retrieval.identity import (
 from medvcd_sdk.evaluation.retrieval.table import Case, read_cases
 from medvcd_sdk.images import is_blank, read_image
 from medvcd_sdk.images.windows import WindowSpec
-from medvcd_sdk.vlm.text import images_in
+from medvcd_sdk.vlm.messages import images_in
 
 _IMAGES_AT_ONCE = 16
 

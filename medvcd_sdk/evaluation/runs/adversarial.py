@@ -7,7 +7,7 @@ which every method is then shown alike.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,9 +19,9 @@ from transformers import BatchFeature
 from medvcd_sdk.errors import InputError, NumericalError, OptionError, UnsupportedError
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.plugin.dual import NO_TEXT
-from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.plugin.registry import unknown
-from medvcd_sdk.prompts import LEAD_IN, Choices, pose
+from medvcd_sdk.prompts import LEAD_IN, Choices
+from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.choices import spellings
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
@@ -35,10 +35,13 @@ class Target:
     """The model and the question that an attack aims at."""
 
     vlm: VLM
-    question: str
-    choices: Choices
+    question: Question
     right: Sequence[str]  # Those of the choices that are right, if that is known.
-    template: str | None = None
+
+    @property
+    def choices(self) -> Choices:
+        """The question's, if it has any."""
+        return self.question.choices or ()
 
 
 @dataclass(frozen=True)
@@ -198,7 +201,8 @@ class _FirstToken:
 
     def __init__(self, target: Target, images: Images) -> None:
         self.target, self.model = target, target.vlm.model
-        self.posed = pose(target.question, target.choices or None, target.template)
+        self.posed = target.vlm.text.pose(target.question)
+        (self.turns,) = target.vlm.text.conversations([replace(target.question, image=None)])
         replies = zip(target.choices if target.right else (), self.posed.replies, strict=False)
         ways = {choice: spellings(target.vlm.text, each[:1]) for choice, each in replies}
         right = {ids[0] for choice in target.right for ids in ways[choice]}
@@ -211,15 +215,15 @@ class _FirstToken:
         vlm, words = self.target.vlm, LEAD_IN.strip()
         most = max(map(len, spellings(vlm.text, [words])))
         settings: dict[str, Any] = {"method": "plain", "max_new_tokens": most, "threshold": 0}
-        said = vlm.ask(
-            images, self.posed.prompt, template="{question}", allow_blank=True, **settings
-        )
+        asked = replace(self.target.question, image=images, text=self.posed.prompt, choices=None)
+        asked = replace(asked, template="{question}", allow_blank=True)
+        (said,) = vlm.ask_batch([asked], on_error="raise", **settings)
         starts = (list(said.token_ids[: count + 1]) for count in range(most))
         return next((ids for ids in starts if vlm.text.decode(ids).strip() == words), [])
 
     def encode(self, images: Images) -> dict[str, Any]:
-        text = self.target.vlm.text
-        inputs = text.encode([[Turn(images, text.defuse(self.posed.prompt))]])
+        *earlier, last = self.turns
+        inputs = self.target.vlm.text.encode([[*earlier, replace(last, images=images)]])
         if self.model.config.is_encoder_decoder:
             config = self.model.generation_config
             start = [config.decoder_start_token_id, config.forced_bos_token_id]
@@ -244,7 +248,7 @@ class _Similarity:
 
     def __init__(self, target: Target, vlm: DualVLM) -> None:
         self.prompter, self.adapter = vlm.prompter, vlm.wrapped.adapter
-        question, *choices = map(vlm.text.defuse, (target.question, *target.choices))
+        question, *choices = map(vlm.text.defuse, (target.question.text, *target.choices))
         if not choices:
             raise InputError(NO_TEXT)
         self.tokens = self.prompter.tokens(self.prompter.candidates(question, choices))

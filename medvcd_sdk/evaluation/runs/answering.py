@@ -1,19 +1,19 @@
 """From a run's item to the question that `ask` takes, and from its answer to a record."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.prompts import choices_for, template_for
-from medvcd_sdk.evaluation.items import Item, Kind, Record
+from medvcd_sdk.evaluation.items import Item, Record
 from medvcd_sdk.evaluation.runs.adversarial import Images
 from medvcd_sdk.evaluation.runs.arms import Arm
+from medvcd_sdk.prompts import Prompts
 from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 
 
-def question_for(vlm: VLM, images: Images, item: Item, prompts: Mapping[Kind, str]) -> Question:
+def question_for(vlm: VLM, images: Images, item: Item, prompts: Prompts) -> Question:
     """The item's question about `images`, which are as the run's condition left them.
 
     They may be blank: the item's own were checked before the condition changed them.

@@ -13,6 +13,8 @@ from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.evaluation.runs.config import Experiment
 from medvcd_sdk.plugin.method import Method
 from medvcd_sdk.plugin.registry import make_method, read_settings, unknown
+from medvcd_sdk.prompts import template_of
+from medvcd_sdk.vlm.tuned import Tuned
 
 # Stated in every call, so that no checkpoint's own preference for sampling goes unrecorded.
 GREEDY = {"do_sample": False, "num_beams": 1}
@@ -117,6 +119,7 @@ def _is_one_file(spec: str) -> bool:
 
 def _arm(spec: Any, options: Mapping[str, Any], experiment: Experiment) -> Arm:
     tuned = read_settings(spec)
+    _check_prompts(spec, experiment)
     options = dict(options)
     if (retrieve := options.pop("retrieve", 0)) != 0:
         check_k(retrieve)
@@ -137,6 +140,19 @@ def _arm(spec: Any, options: Mapping[str, Any], experiment: Experiment) -> Arm:
         changed["retrieve"] = retrieve
     tuned_on = frozenset(tuned.get("tuned_on", ()))
     return Arm(write_call(method.name, changed), method, generate, threshold, tuned_on, retrieve)
+
+
+def _check_prompts(spec: Any, experiment: Experiment) -> None:
+    """Its settings and threshold hold under its own prompts, and its control must share those."""
+    tuned = read_settings(spec).get("run")
+    if (read := Tuned.read(spec)) is None or "prompts" not in (tuned or ()):
+        return
+    for kind, template in read.prompts.items():
+        if template != template_of(experiment.prompts, kind):
+            raise OptionError(
+                f"{spec} was tuned under another {kind} prompt or system prompt than this run's. "
+                "Give the run the `prompts` that the file lists under `run`, or tune again."
+            )
 
 
 def _differences(settings: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:

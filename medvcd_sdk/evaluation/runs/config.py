@@ -1,5 +1,6 @@
 """An experiment as the user states it, in Python or in a TOML file."""
 
+import json
 import os
 import re
 import tomllib
@@ -19,11 +20,12 @@ from pydantic import (
     model_validator,
 )
 
-from medvcd_sdk.errors import OptionError
+from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets import hub
 from medvcd_sdk.evaluation.datasets.prompts import TEMPLATES
 from medvcd_sdk.evaluation.datasets.tables import read_text
 from medvcd_sdk.evaluation.items import Kind
+from medvcd_sdk.vlm.messages import read_template, with_paths
 
 MAX_NEW_TOKENS: dict[Kind, int] = {"yes_no": 32, "choice": 32, "open": 256, "report": 512}
 
@@ -79,6 +81,7 @@ class Dataset(_Settings):
     max_images: PositiveInt | None = None
     window: str | None = None
     frame: int | None = Field(default=None, ge=0)
+    overlays: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -109,7 +112,7 @@ class Experiment(_Settings):
     seeds: Annotated[list[int], BeforeValidator(_as_list), Field(min_length=1)] = [0]
     generate: dict[str, Any] = {}
     max_new_tokens: dict[Kind, PositiveInt] = MAX_NEW_TOKENS
-    prompts: dict[Kind, str] = TEMPLATES
+    prompts: dict[Kind | Literal["system"], str | list[dict[str, Any]]] = {**TEMPLATES}
     constrain: bool = False
     controls: bool = True
     batch_size: PositiveInt = 8
@@ -148,13 +151,24 @@ class Experiment(_Settings):
 
     @field_validator("prompts")
     @classmethod
-    def _with_defaults(cls, prompts: dict[Kind, str]) -> dict[Kind, str]:
-        for kind, template in prompts.items():
+    def _with_defaults(cls, prompts: dict[Any, Any]) -> dict[Any, Any]:
+        if not isinstance(system := prompts.pop("system", ""), str):
+            raise ValueError("the system prompt is one string")
+        for kind, given in prompts.items():
+            try:
+                template = read_template(given).text
+            except InputError as error:
+                raise ValueError(f"in the {kind} prompt, {error}".rstrip(".")) from None
+            try:
+                json.dumps(given := with_paths(given, str))
+            except TypeError:
+                raise ValueError("a run records its prompts, so name each image by path") from None
+            prompts[kind] = with_paths(given, lambda path: str(Path(path).expanduser().absolute()))
             if unknown := set(re.findall(r"\{(\w+)\}", template)) - {"question", "options"}:
                 raise ValueError(f"a prompt takes {{question}} and {{options}}, not {min(unknown)}")
             if kind != "report" and "{question}" not in template:
                 raise ValueError(f"the {kind} prompt lacks {{question}}")
-        return TEMPLATES | prompts
+        return TEMPLATES | prompts | ({"system": system} if system.strip() else {})
 
     def check_variables(self) -> None:
         """A config's unset `$VARIABLE` is a fault only if no option has overridden its path."""
@@ -205,6 +219,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
         }
         if isinstance(parts := model.get("parts"), dict):
             model["parts"] = {name: locate(part, if_there=True) for name, part in parts.items()}
+    if isinstance(prompts := settings.get("prompts"), dict):
+        settings["prompts"] = {kind: with_paths(each, locate) for kind, each in prompts.items()}
     if isinstance(methods := settings.get("methods"), list):
         settings["methods"] = [locate(each) if _is_file(each) else each for each in methods]
     elif isinstance(methods, dict):

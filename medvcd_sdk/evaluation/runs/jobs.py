@@ -102,7 +102,7 @@ class Job:
         question = self._question(vlm, images, item)
         choices = question.choices or ()
         right = [asked for key, asked in zip(item.choices, choices, strict=True) if key in gold]
-        target = Target(vlm, question.text, choices, right, question.template)
+        target = Target(vlm, question, right)
         return condition.against(target, images, seed_from(self.unit.seed, item.id))
 
     def _encode_once(self, vlm: VLM, batch: Sequence[_Asked]) -> float:

@@ -12,7 +12,7 @@ from typing import Any, Self
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from medvcd_sdk.errors import CheckpointError, InputError
+from medvcd_sdk.errors import CheckpointError, InputError, OptionError
 from medvcd_sdk.evaluation.items import FORMAT, Item
 from medvcd_sdk.evaluation.runs.adversarial import Condition, make_conditions
 from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
@@ -21,6 +21,9 @@ from medvcd_sdk.evaluation.runs.retrieving import Retriever
 from medvcd_sdk.evaluation.runs.selection import Selection
 from medvcd_sdk.images import parse_window
 from medvcd_sdk.plugin.loader import Checkpoint
+from medvcd_sdk.prompts import TEMPLATES
+from medvcd_sdk.vlm.messages import images_in, read_template
+from medvcd_sdk.vlm.pictures import Pictures
 
 _LIBRARIES = ("medvcd-sdk", "torch", "transformers", "pillow", "pydicom", "numpy")
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
@@ -48,6 +51,8 @@ class Plan:
     conditions: list[Condition]
     selections: list[Selection]
     retriever: Retriever | None = None
+    example_images: str | None = None
+    """A digest of the images in the prompts, if they have any."""
 
     @classmethod
     def of(cls, experiment: Experiment, selections: list[Selection]) -> Self:
@@ -65,7 +70,9 @@ class Plan:
                     "--dev-share that tuning had, or tune on other images."
                 )
         retriever = Retriever(experiment.retrieval, selections) if experiment.retrieval else None
-        return cls(experiment, arms, conditions, selections, retriever)
+        return cls(
+            experiment, arms, conditions, selections, retriever, _examples_digest(experiment)
+        )
 
     def units(self) -> Iterator[Unit]:
         """The same for every worker and after any resume, so that no answer depends on those."""
@@ -90,6 +97,7 @@ class Plan:
                 "methods": {arm.label: _arm_settings(arm) for arm in self.arms},
                 "conditions": sorted(condition.label for condition in self.conditions),
                 "seeds": sorted(experiment.seeds),
+                "example_images": self.example_images,
                 "retrieval": self.retriever and _retrieval_settings(self.retriever),
                 **experiment.model_dump(
                     include={"prompts", "max_new_tokens", "constrain", "batch_size"}
@@ -106,6 +114,19 @@ class Plan:
                 {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
             ],
         }
+
+
+def _examples_digest(experiment: Experiment) -> str | None:
+    """Of their pixels, so that one that cannot be read stops the run before it fails each item."""
+    prompts = experiment.prompts
+    shown = [turn[0] for kind in TEMPLATES for turn in read_template(prompts[kind]).earlier]
+    digest, sources = sha256(), [source for each in shown for source in images_in(each)]
+    for number, source in enumerate(sources, 1):
+        try:
+            digest.update(Pictures().of([source], allow_blank=False)[0][0].tobytes())
+        except InputError as error:
+            raise OptionError(f"Image {number} of the prompts' examples: {error}") from None
+    return digest.hexdigest() if sources else None
 
 
 def _batched(items: list[Item], size: int) -> Iterator[list[list[Item]]]:

@@ -39,13 +39,14 @@ class Selection:
         return {self.digests[source] for item in self.items for source in item.sources}
 
     def read_images(self, item: Item) -> "list[Image]":
-        """The item's images, under the dataset's window and frame."""
+        """The item's images, under the dataset's window, frame and overlays."""
         from medvcd_sdk.images import check_images, is_blank, read_image
 
-        frame, window = self.dataset.frame, self.dataset.window or None
+        reading = self.dataset.model_dump(include={"frame", "overlays"})
+        reading["window"] = self.dataset.window or None
         with self.unchanged(item):
             check_images(item.sources)
-            images = [read_image(each, frame=frame, window=window) for each in item.sources]
+            images = [read_image(each, **reading) for each in item.sources]
         if any(map(is_blank, images)):
             raise InputError("The image is blank. Check the file, and any window.")
         return images

@@ -31,8 +31,8 @@ class BiomedGPTPrompter(Prompter):
         """Left-padded ids and, if any row has an image, the pixels and `has_image`."""
         if any(len(turns) != 1 or len(turns[0].images) > 1 for turns in conversations):
             raise InputError(
-                "BiomedGPT takes one question about at most one image, and no examples. "
-                "Ask about each image separately."
+                "BiomedGPT takes one question about at most one image, and no examples or "
+                "earlier turns. Ask about each image separately."
             )
         turns = [turn for (turn,) in conversations]
         # Lower case could turn harmless text such as <S> into a special token.
