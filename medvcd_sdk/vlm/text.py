@@ -135,9 +135,10 @@ class Text:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. Its neighbours settle its space and any split character."""
-        pieces = []
-        for index in range(len(ids)):
-            context = max(0, index - 4)
-            before = self.decode(ids[context:index]).rstrip("\ufffd")
-            pieces.append(self.decode(ids[context : index + 1]).rstrip("\ufffd")[len(before) :])
-        return pieces
+        return [self.piece(ids, place, token) for place, token in enumerate(ids)]
+
+    def piece(self, ids: Sequence[int], place: int, token: int) -> str:
+        """The text that `token` would add after `ids[:place]`."""
+        context = ids[max(0, place - 4) : place]
+        before = self.decode(context).rstrip("\ufffd")
+        return self.decode([*context, token]).rstrip("\ufffd")[len(before) :]
