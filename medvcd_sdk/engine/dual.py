@@ -2,8 +2,10 @@
 
 The class token plays the newest token: the patches are its prompt, and a copy of it is the contrast
 row. Positions are in the embeddings already, so the layers may take the tokens in any order.
+A tower that pools with an attention head instead is steered in `pooling`.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,8 +16,9 @@ from torch.nn.functional import normalize
 from medvcd_sdk.engine.attention import SteeredAttention
 from medvcd_sdk.engine.cutoff import Scored, cut_off, refuse_unless
 from medvcd_sdk.engine.passes import PromptPass
-from medvcd_sdk.errors import InputError, UnsupportedError
-from medvcd_sdk.plugin.dual import DualAdapter
+from medvcd_sdk.engine.pooling import BYPASSED, SteeredPooling
+from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.plugin.dual import DualAdapter, Pixels, check_rows
 from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need, Step
 
 _TEXTS_AT_ONCE = 64
@@ -78,10 +81,7 @@ class _Steering:
         assert self.running
         attention, now = self.running[:2]
         if now.sites_run != len(attention.sites):
-            raise UnsupportedError(
-                "The vision tower ran without its usual attention, so the method cannot apply. "
-                "Undo whatever replaced its `forward`."
-            )
+            raise UnsupportedError(BYPASSED)
         rows = list(states[:, -attention.queries :].unbind(1))
         if now.stopped_state is not None:
             rows[1] = now.stopped_state.to(states)
@@ -94,32 +94,36 @@ def unit_length(features: Tensor) -> Tensor:
     return normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
 
 
+def _image_features(adapter: DualAdapter, method: Method, pixels: Pixels) -> Tensor:
+    """The images' features under the method, and after them any contrast rows'."""
+    if method.needs & ATTENTION_NEEDS:
+        if adapter.pooling_attention:
+            return SteeredPooling(adapter, method, pixels).features()
+        _Steering(adapter, method)
+    return adapter.image_features(pixels)
+
+
 @torch.no_grad()
 def similarities(
     adapter: DualAdapter,
     method: Method,
-    pixel_values: Tensor,
+    pixel_values: Pixels,
     input_ids: Tensor,
     attention_mask: Tensor | None,
 ) -> Step:
     """Each image's logits for every candidate, and its contrast row's. `adapter` is a copy's."""
-    for name, value, ndim in (("pixel_values", pixel_values, 4), ("input_ids", input_ids, 2)):
-        if not isinstance(value, Tensor) or value.ndim != ndim or not len(value):
-            raise InputError(
-                f"`{name}` must be a tensor of {ndim} dimensions, with at least one row. "
-                "The model's processor, or its transform and tokenizer, makes one."
-            )
+    adapter.check_pixels(pixel_values)
+    count = len(pixel_values["pixel_values"] if isinstance(pixel_values, Mapping) else pixel_values)
+    check_rows("input_ids", input_ids, 2)
     adapter.model.eval()  # open_clip hands its models over with dropout on.
-    if method.needs & ATTENTION_NEEDS:
-        _Steering(adapter, method)
-    images = unit_length(adapter.image_features(pixel_values))
+    images = unit_length(_image_features(adapter, method, pixel_values))
     texts = []
     for start in range(0, len(input_ids), _TEXTS_AT_ONCE):
         rows = slice(start, start + _TEXTS_AT_ONCE)
         mask = None if attention_mask is None else attention_mask[rows]
         texts.append(unit_length(adapter.text_features(input_ids[rows], mask)))
     logits = adapter.logits(images @ torch.cat(texts).to(images).T)
-    own, *contrast = logits.split(len(pixel_values))
+    own, *contrast = logits.split(count)
     return Step(torch.tensor(0), own, contrast[0] if contrast else None, None)
 
 

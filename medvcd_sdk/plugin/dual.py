@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from PIL.Image import Image
@@ -20,12 +20,28 @@ NO_DECODER = "a dual encoder has no decoder and no vocabulary, only similarities
 # Early logits serve a contrast row that stops early, and no method of their own.
 _IN_THE_TOWER = (Need.ATTENTION, Need.BIAS, Need.HISTORY, Need.CONTRAST_ROW, Need.EARLY_LOGITS)
 
+Pixels: TypeAlias = Any
+"""A batch of images: (images, 3, height, width) or, for a tower that takes more than pixels, a
+mapping of `pixel_values` and its other batch-first tensors."""
+
+
+def check_rows(name: str, value: object, ndim: int) -> None:
+    """Refuse an input that is not a tensor of `ndim` dimensions with at least one row."""
+    if not isinstance(value, Tensor) or value.ndim != ndim or not len(value):
+        raise InputError(
+            f"`{name}` must be a tensor of {ndim} dimensions, with at least one row. "
+            "The model's processor, or its transform and tokenizer, makes one."
+        )
+
 
 class DualAdapter(Adapter):
-    """Locates the two towers of a dual encoder. The class token, at index 0, pools the image."""
+    """Locates the two towers of a dual encoder.
+
+    The class token, at index 0, pools the image, unless there is a `pooling_attention`.
+    """
 
     @abstractmethod
-    def image_features(self, pixel_values: Tensor) -> Tensor:
+    def image_features(self, pixel_values: Pixels) -> Tensor:
         """(images, width), not normalised."""
 
     @abstractmethod
@@ -36,9 +52,30 @@ class DualAdapter(Adapter):
     def blocks(self) -> Sequence[tuple[nn.Module, nn.Module]]:
         """Each layer of the vision tower, with its attention. A layer maps states to states."""
 
-    def tower_fault(self) -> str | None:
-        """Why no class token's attention can be steered in the vision tower, if so."""
+    @property
+    def pooling_attention(self) -> nn.Module | None:
+        """The module in which one learnt query reads the last layer's patches, if there is one."""
         return None
+
+    def pool(self, states: Tensor) -> Tensor:
+        """With a `pooling_attention`: the features that `states` give in the last layer's place."""
+        raise UnsupportedError(f"Adapter {self.name!r} defines no `pool`. Pass stop_layer=None.")
+
+    def check_pixels(self, pixel_values: Pixels) -> None:
+        """Raise InputError unless the vision tower takes a batch of this form."""
+        check_rows("pixel_values", pixel_values, 4)
+
+    def tower_fault(self) -> str | None:
+        """Why the attention that pools the image cannot be steered, if so."""
+        return None
+
+    def describe(self) -> str:
+        """What a method acts on in the vision tower, or why on nothing."""
+        if fault := self.tower_fault():
+            return fault
+        if self.pooling_attention:
+            return "the pooling head of the vision tower"
+        return f"the class token in {len(self.sites)} attention layers of the vision tower"
 
     @property
     def registers(self) -> int:
@@ -60,14 +97,20 @@ class DualAdapter(Adapter):
 
     @cached_property
     def sites(self) -> Sequence[Site]:
+        if self.layers and self.pooling_attention:
+            return [Site(self.pooling_attention, len(self.layers) - 1)]
         blocks = self.blocks() if self.layers else []
         return [Site(attention, index) for index, (_, attention) in enumerate(blocks)]
 
     def visual_tokens(self, inputs: Inputs) -> Tensor:
-        """The patches among `inputs["hidden_states"]`, the states that enter the first layer."""
+        """The patches among `inputs["hidden_states"]`, the states that enter the first layer.
+
+        With a `pooling_attention` all others are padding, and `inputs` has `pixel_values` too.
+        """
         states = inputs["hidden_states"]
         places = torch.arange(states.shape[1], device=states.device)
-        return (places > self.registers).expand(len(states), -1)
+        first = 0 if self.pooling_attention else 1 + self.registers
+        return (places >= first).expand(len(states), -1)
 
 
 class DualPrompter(Prompter):
@@ -83,16 +126,21 @@ class DualPrompter(Prompter):
         self.tokenizer, self.context, self.template = tokenizer, context, template
 
     @abstractmethod
-    def pixels(self, images: Sequence[Image]) -> Tensor:
-        """(images, 3, height, width)."""
+    def pixels(self, images: Sequence[Image]) -> Pixels:
+        """The images as the adapter's `image_features` takes them."""
 
     @abstractmethod
     def tokens(self, texts: Sequence[str]) -> Mapping[str, Tensor]:
         """Padded `input_ids`, with an `attention_mask` if the model takes one."""
 
+    def canonical(self, text: str) -> str:
+        """`text` as the model's training would have spelt it."""
+        return text
+
     def candidates(self, question: str, choices: Sequence[str]) -> list[str]:
         """The text of each choice. None may be truncated, which would cut the choice off."""
-        texts = [self.template.format(question=question, choice=choice) for choice in choices]
+        filled = (self.template.format(question=question, choice=choice) for choice in choices)
+        texts = list(map(self.canonical, filled))
         ids = {tuple(self.tokenizer.encode(text, add_special_tokens=True)) for text in texts}
         if (longest := max(map(len, ids))) > self.context:
             raise InputError(

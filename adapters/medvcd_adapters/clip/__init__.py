@@ -1,4 +1,4 @@
-"""CLIP-style dual encoders: transformers' CLIPModel, open_clip's models, and PubMedCLIP."""
+"""CLIP-style dual encoders: transformers' CLIP and SigLIP, open_clip's models, and PubMedCLIP."""
 
 from medvcd_adapters.clip.adapters import CLIPAdapter, OpenClipAdapter
 from medvcd_adapters.clip.native import CLIPLoader
