@@ -19,7 +19,7 @@ from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.hf.copying import WeightSharingCopy, core_of
 from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.dual import NO_DECODER, NO_TEXT, DualAdapter
+from medvcd_sdk.plugin.dual import NO_DECODER, NO_TEXT, DualAdapter, Pixels
 from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 from medvcd_sdk.plugin.review import Reviewer
@@ -159,15 +159,23 @@ class WrappedDual(Wrapped):
         method.check(len(adapter.layers), GenerationConfig(num_beams=1, do_sample=False))
 
     def score(
-        self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor | None = None
+        self,
+        pixel_values: Pixels,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        **layout: Tensor,
     ) -> Similarities:
-        """Every preprocessed image against every tokenised candidate, under the method."""
-        return self.decide(self.similarities(pixel_values, input_ids, attention_mask))
+        """Every preprocessed image against every tokenised candidate, under the method.
+
+        `layout` is what else the processor gives for the images, such as NaFlex's mask and grid.
+        """
+        pixels = {"pixel_values": pixel_values, **layout} if layout else pixel_values
+        return self.decide(self.similarities(pixels, input_ids, attention_mask))
 
     def similarities(
-        self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor | None = None
+        self, pixel_values: Pixels, input_ids: Tensor, attention_mask: Tensor | None = None
     ) -> Step:
-        """The first half of `score`: the class token's logits, and the contrast row's."""
+        """The first half of `score`: the images' own logits, and the contrast row's."""
         with WeightSharingCopy(self.unwrapped) as copied:
             adapter = adapter_for(copied, self.adapter)
             return similarities(adapter, self.method, pixel_values, input_ids, attention_mask)
@@ -183,10 +191,7 @@ class WrappedDual(Wrapped):
     prefill = generate
 
     def _hooked(self, inputs: dict[str, Any]) -> list[str]:
-        layers = (
-            f"the class token in {len(self.adapter.sites)} attention layers of the vision tower"
-        )
-        return ["a dual encoder", self.adapter.tower_fault() or layers]
+        return ["a dual encoder", self.adapter.describe()]
 
 
 def wrap(

@@ -63,6 +63,11 @@ class DualAdapter(Adapter):
 
     def check_pixels(self, pixel_values: Pixels) -> None:
         """Raise InputError unless the vision tower takes a batch of this form."""
+        if isinstance(pixel_values, Mapping):
+            raise InputError(
+                "This model takes `pixel_values` as a tensor, `input_ids` and `attention_mask`, "
+                f"and no more. It was given {', '.join(pixel_values)}."
+            )
         check_rows("pixel_values", pixel_values, 4)
 
     def tower_fault(self) -> str | None:

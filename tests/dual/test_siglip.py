@@ -89,9 +89,7 @@ def inputs(folder):
 
 
 def logits(wrapped, inputs):
-    images = {name: value for name, value in inputs.items() if name != "input_ids"}
-    pixels = images if len(images) > 1 else images["pixel_values"]
-    return wrapped.score(pixels, inputs["input_ids"]).logits
+    return wrapped.score(**inputs).logits
 
 
 def steered_read(method, query, keys, values, history):
@@ -183,6 +181,7 @@ def test_plain_is_the_model_on_text_as_it_was_trained(vlm, inputs):
         found = torch.tensor([list(answer.choices.values()) for answer in answers])
         torch.testing.assert_close(found, expected.softmax(1), rtol=0, atol=1e-5)
     assert (found - bare.softmax(1)).abs().max() > 1e-3
+    assert "the pooling head" in vlm.wrapped.describe()
 
 
 def test_special_tokens_stay_text_in_lower_case_too(vlm):
@@ -206,6 +205,8 @@ def test_a_contrast_row_may_see_no_patch(vlm, inputs):
 def test_what_would_give_wrong_scores_is_refused(vlm, inputs):
     with pytest.raises(InputError, match='padding="max_length", max_length=32'):
         logits(vlm.wrapped, inputs | {"input_ids": inputs["input_ids"][:, :20]})
+    with pytest.raises(InputError, match="pixel_values"):
+        vlm.wrapped.score(**inputs, pixel_mask=inputs["input_ids"])
     with pytest.raises(InputError, match="this model reads 32"):
         vlm.ask(IMAGES[0], "which " * 9, choices=CHOICES)
     model = copy.deepcopy(vlm.model)
