@@ -17,6 +17,9 @@ from transformers import (
     CLIPTokenizer,
 )
 
+from medvcd_sdk import MedVCD
+from medvcd_sdk.plugin.registry import make_method
+
 VIT = {"image_size": 32, "patch_size": 8, "width": 128, "layers": 3}
 RESNET = {"image_size": 32, "width": 4, "layers": [1, 1, 1, 1]}
 TEXT = {"context_length": 32, "width": 64, "heads": 1, "layers": 1}
@@ -112,3 +115,18 @@ def vlms(checkpoints):
 @pytest.fixture(params=["transformers", "open_clip", "biomedclip"])
 def vlm(request, vlms):
     return vlms[request.param]
+
+
+@pytest.fixture(
+    params=[
+        MedVCD(),
+        MedVCD(beta=0.6, keep_ratio=0.4, clusters=2, saliency_weight=3, mask_ratio=0.7, seed=5),
+        MedVCD(stop_layer=1, clusters=0),
+        MedVCD(stop_layer=3, keep_ratio=1),
+        MedVCD(keep_ratio=1, beta=0),
+        MedVCD(alpha=0),
+        make_method("medvcd-paper"),
+    ]
+)
+def method(request):
+    return request.param

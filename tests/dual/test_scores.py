@@ -18,7 +18,6 @@ from medvcd_adapters.clip import OpenClipAdapter
 from medvcd_sdk import MedVCD, Method, wrap
 from medvcd_sdk.errors import InputError, NumericalError, OptionError, PluginError, UnsupportedError
 from medvcd_sdk.plugin.method import Need, Step
-from medvcd_sdk.plugin.registry import make_method
 from medvcd_sdk.testing import check_adapter
 from medvcd_sdk.testing.probes import leaving_no_trace
 
@@ -147,17 +146,6 @@ def reference(model, method, pixels, texts, registers=0):
     return (1 + method.alpha) * own - method.alpha * contrast  # Eq. 6
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        MedVCD(),
-        MedVCD(beta=0.6, keep_ratio=0.4, clusters=2, saliency_weight=3, mask_ratio=0.7, seed=5),
-        MedVCD(stop_layer=1, clusters=0),
-        MedVCD(stop_layer=3, keep_ratio=1),
-        MedVCD(alpha=0),
-        make_method("medvcd-paper"),
-    ],
-)
 def test_the_fused_pass_agrees_with_the_plain_statement(vlm, method):
     model, inputs = copy.deepcopy(vlm.model).double(), inputs_for(vlm)
     found = wrap(model, method).score(**inputs).logits

@@ -14,11 +14,10 @@ from reference import dpc_knn
 from torch.nn.functional import linear, normalize
 
 from medvcd_adapters.clip import CLIPAdapter
-from medvcd_sdk import MedVCD, Question, load, wrap
+from medvcd_sdk import Question, load, wrap
 from medvcd_sdk.errors import InputError, OptionError, PluginError, UnsupportedError
 from medvcd_sdk.evaluation import Experiment, read_run, run_experiment
 from medvcd_sdk.evaluation.retrieval.encoders import load_encoder
-from medvcd_sdk.plugin.registry import make_method
 from medvcd_sdk.testing import check_adapter
 
 CONTEXT = 32
@@ -155,17 +154,6 @@ def reference(model, method, inputs, row):
     return (1 + method.alpha) * own - method.alpha * contrast  # Eq. 6
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        MedVCD(),
-        MedVCD(beta=0.6, keep_ratio=0.4, clusters=2, saliency_weight=3, mask_ratio=0.7, seed=5),
-        MedVCD(stop_layer=1, clusters=0),
-        MedVCD(stop_layer=3, keep_ratio=1, beta=0),
-        MedVCD(alpha=0),
-        make_method("medvcd-paper"),
-    ],
-)
 def test_a_padded_batch_agrees_with_the_plain_statement(vlm, inputs, method):
     model = copy.deepcopy(vlm.model).double()
     expected = torch.stack([reference(model, method, inputs, row) for row in range(len(IMAGES))])

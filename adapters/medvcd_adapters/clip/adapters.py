@@ -112,7 +112,7 @@ class CLIPAdapter(DualAdapter):
     def tap(self, module: Any, attend: Attend) -> None:
         """Make `module` compute its attention through `attend`."""
         if isinstance(module, nn.MultiheadAttention):
-            module.forward = partial(_attend_through, attend, module)  # type: ignore[assignment]
+            module.forward = partial(_attend_through, attend, module)  # type: ignore[method-assign]
         else:
             super().tap(module, attend)
 
