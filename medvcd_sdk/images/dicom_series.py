@@ -24,24 +24,9 @@ _Labels: TypeAlias = tuple[str, ...]
 
 _SAME_DIRECTION = 0.005  # In a cosine: a third of a degree.
 _SAME_PLACE = 0.005  # Millimetres.
-_CONTRASTS = ("echo", "echo", "inversion time", "b-value")
+_CONTRASTS = ("echo", "echo", "inversion time", "b-value", "image type")
 # A list is printed, so it takes only words that we know from a header.
 _MODALITIES = {"CR", "CT", "DX", "ES", "MG", "MR", "NM", "OPT", "PT", "RF", "SEG", "US", "XA"}
-_KINDS = {
-    "LOCALIZER": "localiser",
-    "DERIVED": "derived",
-    "MOSAIC": "mosaic",
-    "P": "phase",
-    "PHASE": "phase",
-    "REAL": "real",
-    "IMAGINARY": "imaginary",
-    "WATER": "water",
-    "FAT": "fat",
-    "IN_PHASE": "in phase",
-    "OUT_PHASE": "out of phase",
-    "ADC": "ADC",
-    "MIP": "MIP",
-}
 _UNORDERED = (
     "The series cannot be put in order: its images share positions, or have none, and their "
     "headers do not tell them apart. It may be incomplete. Export it again, or pass single files."
@@ -106,7 +91,7 @@ def _series_in(stack: list[Slice], labels: _Labels) -> Iterator[Series]:
         plane, turn, onward = view(first.orientation[:3], first.orientation[3:])
         places = _near(stack, lambda each: float(onward @ each.position), _SAME_PLACE)
         for index, name in enumerate(_CONTRASTS):
-            # Only where one place has several: echo times also drift from slice to slice.
+            # Only where one place has several: these also change along a single stack.
             if any(len({each.contrast[index] for each in place}) > 1 for place in places):
                 parts = _by(stack, partial(lambda at, each: each.contrast[at], index))
                 for part, label in _numbered(parts, name):
@@ -121,13 +106,12 @@ def _series_in(stack: list[Slice], labels: _Labels) -> Iterator[Series]:
         plane, volumes = None, None if is_tied else places
     else:
         volumes = _volumes(places, is_tied)
-    words = dict.fromkeys(_KINDS[word] for word in family.kind if word in _KINDS)
     number = [f"series number {family.number:.0f}"] if family.number >= 0 else []
     kind = family.modality if family.modality in _MODALITIES else "DICOM"
     stored = *family.matrix[:2], first.aspect
     for volume, label in _numbered(volumes or [stack], "volume"):
         decode: Decode = partial(_decode, volume) if volumes else _refuse
-        told = (*number, *words, *labels, *label)
+        told = (*number, *family.kind, *labels, *label)
         yield Series(kind, len(volume), plane, stored, decode, turn, told, first.description)
 
 

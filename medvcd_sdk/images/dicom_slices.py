@@ -16,6 +16,21 @@ from medvcd_sdk.images.limits import check_slices
 
 _PROJECTIONS = ("CR", "DX", "MG", "IO")
 _FRAME_TYPES = ("MRImageFrameTypeSequence", "CTImageFrameTypeSequence", "PETFrameTypeSequence")
+_KINDS = {
+    "LOCALIZER": "localiser",
+    "DERIVED": "derived",
+    "MOSAIC": "mosaic",
+    "P": "phase",
+    "PHASE": "phase",
+    "REAL": "real",
+    "IMAGINARY": "imaginary",
+    "WATER": "water",
+    "FAT": "fat",
+    "IN_PHASE": "in phase",
+    "OUT_PHASE": "out of phase",
+    "ADC": "ADC",
+    "MIP": "MIP",
+}
 _ABSENT = -math.inf
 
 
@@ -27,7 +42,7 @@ class Family(NamedTuple):
     number: float
     uid: str
     modality: str
-    kind: tuple[str, ...]  # the image type: a localiser, a phase image, a derived map
+    kind: tuple[str, ...]  # in our own words: a localiser, a phase image, a derived map
     matrix: tuple[int, int, bool]  # columns, rows, and whether it is in colour
     part: tuple[Any, ...]  # a stack, a detector, or a file that stands alone
 
@@ -42,7 +57,7 @@ class Slice(NamedTuple):
     aspect: float
     orientation: tuple[float, ...]  # both are empty if the frame has no place
     position: tuple[float, ...]
-    contrast: tuple[float, ...]  # echo number, echo time, inversion time, b-value
+    contrast: tuple[Any, ...]  # echo number, echo time, inversion time, b-value, image type
     phase: tuple[float, ...]  # time point, cardiac phase, acquisition
     moment: tuple[Any, ...]
     source: Any
@@ -86,12 +101,14 @@ def slices_in(pixels: PixelData, source: Any) -> Iterator[Slice]:
             _text(content, "StackID"),
             *(vector[frame : frame + 1] for vector in vectors),
         )
-        kind = _kind([at(name, frame) for name in _FRAME_TYPES], header)
+        words = _image_type([at(name, frame) for name in _FRAME_TYPES], header)
+        kind = tuple(dict.fromkeys(_KINDS[word] for word in words if word in _KINDS))
         contrast = (
             _number(header, "EchoNumbers"),
             _number(at("MREchoSequence", frame), "EffectiveEchoTime", "EchoTime"),
             _number(header, "InversionTime"),
             _number(at("MRDiffusionSequence", frame), "DiffusionBValue"),
+            words,
         )
         phase = (
             _number(content, "TemporalPositionIndex", "TemporalPositionIdentifier"),
@@ -127,7 +144,7 @@ def _is_plane(orientation: tuple[float, ...]) -> bool:
     return all(0.9 < length < 1.1 for length in lengths) and bool(abs(np.dot(across, down)) < 0.1)
 
 
-def _kind(groups: list[Dataset], header: Dataset) -> tuple[str, ...]:
+def _image_type(groups: list[Dataset], header: Dataset) -> tuple[str, ...]:
     own = next((each for each in groups if "FrameType" in each), header)
     keywords = "FrameType", "ImageType", "ComplexImageComponent"
     return tuple(str(word).upper() for keyword in keywords for word in items(own.get(keyword)))

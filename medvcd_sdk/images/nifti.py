@@ -39,9 +39,10 @@ class _Layout(NamedTuple):
 
 def is_nifti(stream: BinaryIO) -> bool:
     """Whether the stream holds a .nii or .nii.gz file. Leaves it at its start."""
-    opening = b""
-    with suppress(gzip.BadGzipFile, EOFError, zlib.error):
-        opening = _inflated(stream).read(348)
+    stream.seek(0)
+    opening = stream.read(2**12)
+    with suppress(zlib.error):
+        opening = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(opening, 348)  # gzip
     stream.seek(0)
     return opening[344:] == b"n+1\0" or opening[4:8] == b"n+2\0"
 
@@ -116,7 +117,10 @@ def _axes(header: Any) -> Array:
             "The NIfTI file does not tell left from right: it has no sform or qform, or one "
             "mirrors the other. Convert it again, or save it with the right affine."
         )
-    return np.asarray(forms[0] * [[-1], [-1], [1]])  # NIfTI's x and y run right and forward.
+    # The qform's steps are the voxel's sides. A tilted CT's sform is sheared, and overstates one.
+    lengths = [np.linalg.norm(form, axis=0) for form in forms]
+    axes = forms[0] / lengths[0] * lengths[-1]
+    return np.asarray(axes * [[-1], [-1], [1]])  # NIfTI's x and y run right and forward.
 
 
 def _slice_axis(sides: list[int], spacing: Array) -> int:
