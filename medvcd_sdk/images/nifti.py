@@ -44,7 +44,7 @@ def is_nifti(stream: BinaryIO) -> bool:
     with suppress(zlib.error):
         opening = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(opening, 348)  # gzip
     stream.seek(0)
-    return opening[344:] == b"n+1\0" or opening[4:8] == b"n+2\0"
+    return opening[344:348] == b"n+1\0" or opening[4:8] == b"n+2\0"
 
 
 def nifti_series(reading: Reading) -> list[Series]:
