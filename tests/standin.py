@@ -6,7 +6,7 @@
 Data stays on the CPU; each storage carries a label, which `.device` reports, so code takes its
 `device.type == "cuda"` branches. Refused: operands on two devices (but for CPU scalars, CPU indices
 and copies), a CPU generator for a device tensor, and `.numpy()`. `syncs` counts by source line what
-would make the host wait for the stream. NOT modelled: kernels, rounding, memory, streams, graphs,
+would make the host wait for the stream. NOT modelled: kernels, rounding, memory, streams,
 AOTInductor, bitsandbytes, backward passes, other threads.
 """
 
@@ -212,3 +212,39 @@ class Launches(TorchDispatchMode):
         if not func.is_view and not name.startswith(self.FREE):
             self.ops[name] += 1
         return func(*args, **kwargs or {})
+
+
+class Graph(TorchDispatchMode):
+    """Stands in for a CUDA graph: recording changes nothing, and a replay runs the same operators
+    on the same tensors, with no Python between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten, self.on = [], [], True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if func._schema.is_mutable:
+            self.overwritten += [(t, t.clone()) for t in tree_leaves(args[0])]
+        out = func(*args, **kwargs or {})
+        if not func.is_view:
+            self.calls.append((func, args, kwargs or {}, out))
+        return out
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self.on = False
+        for tensor, before in reversed(self.overwritten):
+            tensor.copy_(before)
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for func, args, kwargs, out in self.calls:
+                new = func(*args, **kwargs)
+                for held, value in zip(tree_leaves(out), tree_leaves(new), strict=True):
+                    if isinstance(held, Tensor) and held.data_ptr() != value.data_ptr():
+                        held.copy_(value)

@@ -23,7 +23,7 @@ def arms(methods, **settings):
 
 
 def test_every_setting_has_its_own_label_and_every_search_its_control():
-    assert arms(["medvcd(alpha=[0.3, 1], num_beams=[1, 3])", MedVCD(), MedVCD(beta=0)]) == {
+    assert arms(["medvcd(alpha=[0.1, 1], num_beams=[1, 3])", MedVCD(), MedVCD(beta=0)]) == {
         "medvcd": "greedy",
         "medvcd(num_beams=3)": "beams=3",
         "medvcd(alpha=1)": "greedy",

@@ -122,7 +122,7 @@ def test_changes_are_refused_by_name_and_moves_are_not(
         with pytest.raises(OptionError, match=message):
             run(**{"methods": methods} | settings)
 
-    refused(r"alpha was 0.3, now 0.5", methods={"ours": "medvcd(alpha=0.5)"})
+    refused(r"alpha was 0.1, now 0.5", methods={"ours": "medvcd(alpha=0.5)"})
     refused("max_new_tokens.* was 3, now 4", max_new_tokens=4)
     refused("limit was None, now 5", datasets={"data": data, "limit": 5})
     with (moved / "model.safetensors").open("r+b") as weights:
