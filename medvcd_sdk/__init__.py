@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from medvcd_sdk.engine.wrapped import Wrapped as Wrapped
     from medvcd_sdk.engine.wrapped import wrap as wrap
     from medvcd_sdk.images import read_image as read_image
+    from medvcd_sdk.images import read_study as read_study
     from medvcd_sdk.methods.medvcd import MedVCD as MedVCD
     from medvcd_sdk.plugin.adapter import Adapter as Adapter
     from medvcd_sdk.plugin.hookspecs import hookimpl as hookimpl
@@ -30,6 +31,7 @@ _HOMES = {
     "hookimpl": "plugin.hookspecs",
     "load": "vlm.loading",
     "read_image": "images",
+    "read_study": "images",
     "wrap": "engine.wrapped",
 }
 __all__ = ["MedVCDError"]

@@ -34,6 +34,8 @@ def ask(
     generate: options.Generate = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    slices: options.Slices = None,
+    series: options.Series = None,
     overlays: options.Overlays = None,
     allow_blank: options.AllowBlank = False,
     revision: options.Revision = None,
@@ -52,6 +54,7 @@ def ask(
         "threshold": threshold,
         "template": template,
         "system": system,
+        "slices": slices,
     } | options.generation(context.params)
     with options.status("Loading the model") as stage:
         vlm = options.load_model(context.params, options.one_method(method))
@@ -59,7 +62,8 @@ def ask(
         answer = vlm.ask(images, question, allow_blank=allow_blank, **search)
     say_if_cut(answer)
     if as_json:
-        shown = [image.info for image in images]
+        studies = map(asdict, answer.shown)
+        shown = [each.info if hasattr(each, "info") else next(studies) for each in images]
         record = {
             "model": model,
             "settings": repr(vlm.wrapped.method),
@@ -69,6 +73,8 @@ def ask(
         print(json.dumps(asdict(answer) | record, indent=2))
         return
     print(answer.text)
+    for study in answer.shown:
+        print(f"Shown: {study}")
     print_claims(answer)
     if answer.choices and answer.fit is not None:
         for text, share in answer.choices.items():

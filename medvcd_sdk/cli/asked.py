@@ -4,23 +4,21 @@ import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from medvcd_sdk.errors import InputError
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from medvcd_sdk.vlm.answer import Answer
 
-_SUFFIXES = (".dcm", ".dicom", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+_MEDICAL = (".dcm", ".dicom", ".ima", ".nii", ".nii.gz")
+_SUFFIXES = (*_MEDICAL, ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], str]:
     """The images' paths and the question, quoted or not. No path is taken for a word of it."""
     first, *rest = arguments
-    if rest and len(rest[-1].split()) > 1 and not _is_file(rest[-1]):
+    if rest and len(rest[-1].split()) > 1 and not _exists(rest[-1]):
         return [first, *rest[:-1]], rest[-1]  # In quotes, so all else is a path, even if mistyped.
     paths = list(takewhile(lambda each: _is_image(each) or os.sep in each, rest[:-1]))
     words = rest[len(paths) :]
@@ -29,21 +27,28 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], str]:
     return [first, *paths], " ".join(words)
 
 
-def _is_file(argument: str) -> bool:
-    return os.path.isfile(os.path.expanduser(argument))  # noqa: PTH111, PTH113  # These never raise.
+def _exists(argument: str) -> bool:
+    return os.path.exists(os.path.expanduser(argument))  # noqa: PTH110, PTH111  # These never raise.
 
 
 def _is_image(argument: str) -> bool:
-    return _is_file(argument) or argument.lower().endswith(_SUFFIXES)
+    return _exists(argument) or argument.lower().endswith(_SUFFIXES)
 
 
-def read_asked(given: dict[str, Any]) -> "tuple[list[Image], str]":
-    """The images and the question among a command's parameters."""
+def read_asked(given: dict[str, Any]) -> tuple[list[Any], str]:
+    """The images and the question among a command's parameters.
+
+    A study's series is chosen here, and its slices once a model is there to say how many fit.
+    """
     paths, question = split_arguments(given["asked"])
     from medvcd_sdk.vlm.pictures import Pictures
+    from medvcd_sdk.vlm.studies import unread
 
     reading = {name: given[name] for name in ("frame", "window", "overlays")}
-    return Pictures(**reading).of([paths], given["allow_blank"])[0], question
+    sources = [unread(path, series=given.get("series"), **reading) for path in paths]
+    plain = [each for each in sources if isinstance(each, str)]
+    images = iter(Pictures(**reading).of([plain or None], given["allow_blank"])[0])
+    return [next(images) if isinstance(each, str) else each for each in sources], question
 
 
 def say_if_cut(*answers: "Answer") -> None:
@@ -54,13 +59,5 @@ def say_if_cut(*answers: "Answer") -> None:
 
 def print_claims(answer: "Answer") -> None:
     """List what a method checked, the most doubtful first, and what it withheld."""
-    lists = {
-        "Claims, with their support from 0 to 1:": answer.claims,
-        "Withheld for lack of support, though any may be true:": answer.vetoed,
-    }
-    for title, claims in lists.items():
-        if claims:
-            print(title)
-        for claim in sorted(claims, key=attrgetter("support")):
-            stance = "" if claim.stance == "asserted" else f" ({claim.stance})"
-            print(f"  {claim.support:.2f}  {claim.text}{stance}")
+    for title, rows in answer.claim_lists().items():
+        print(f"{title}:", *(f"  {support}  {words}" for support, words in rows), sep="\n")

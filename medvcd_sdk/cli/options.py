@@ -37,7 +37,7 @@ Parts = Annotated[Pairs, option("Model", "NAME=FOLDER of weights it lacks, such 
 Asked = Annotated[
     list[str],
     typer.Argument(
-        help="One or more DICOM, PNG, JPEG or TIFF files, then the question.",
+        help="Image files or studies (a DICOM folder, a DICOMDIR, NIfTI), then the question.",
         metavar="IMAGE... QUESTION",
     ),
 ]
@@ -47,6 +47,8 @@ Overlays = Annotated[
 ]
 Window = Annotated[str | None, option("Data", "A CT window, such as lung or 40,400.")]
 Frame = Annotated[int | None, option("Data", "The frame of multi-frame files, from 0.")]
+Slices = Annotated[int | None, option("Data", "How many of a study's slices (what fits, to 8).")]
+Series = Annotated[str | None, option("Data", "A study's series, by number or description.")]
 
 MethodName = Annotated[
     str, option("Decoding", "A name with any options, such as medvcd(alpha=0.5), or a tuned file.")

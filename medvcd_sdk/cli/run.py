@@ -74,6 +74,8 @@ def run(
     limit: Limit = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    slices: options.Slices = None,
+    series: options.Series = None,
     overlays: options.Overlays = None,
     methods: Methods = None,
     system: options.System = None,

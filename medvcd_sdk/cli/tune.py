@@ -43,6 +43,8 @@ def tune(
     limit: shared.Limit = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    slices: options.Slices = None,
+    series: options.Series = None,
     overlays: options.Overlays = None,
     methods: shared.Methods = None,
     system: options.System = None,

@@ -84,7 +84,8 @@ class Record:
     seconds: float | None = None  # An equal share of its batch's time.
     error: str | None = None  # Why there is no reply. The item still counts, as wrong.
     fit: float | None = None  # The probability that the answer is any of the choices.
-    # The fields of each of `Answer.claims` and `Answer.vetoed`.
+    # The fields of each of `Answer.shown`, `Answer.claims` and `Answer.vetoed`.
+    shown: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     claims: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     vetoed: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
 
@@ -108,7 +109,8 @@ class Record:
         """The record in a parsed line. Fields that a later release added are ignored."""
         check_format(line.get("format", FORMAT))
         known = {name: line[name] for name in _RECORD_FIELDS if name in line}
-        known |= {name: tuple(known.get(name, ())) for name in ("options", "claims", "vetoed")}
+        for name in ("options", "shown", "claims", "vetoed"):
+            known[name] = tuple(known.get(name, ()))
         return cls(**known)
 
 

@@ -45,6 +45,11 @@ class Scores:
     def __repr__(self) -> str:
         return f"<Scores: answers={len(self.records)}, arms={len(self._arms())}>"
 
+    def _repr_html_(self) -> str:
+        from medvcd_sdk.evaluation.report.summary import summary_html
+
+        return summary_html(self)
+
     @property
     def remarks(self) -> list[str]:
         """The notes, and why each missing metric is missing."""

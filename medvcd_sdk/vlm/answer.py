@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from medvcd_sdk import notebook
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.prompts import Choices, Messages, Template
 from medvcd_sdk.vlm.messages import Exchange, read_messages, read_template
 
 if TYPE_CHECKING:
     from medvcd_sdk.claims import Claim
+    from medvcd_sdk.images import Shown
 
 StopReason = Literal["end", "length", "stop_string", "stopped", "choice", "error"]
 MOST_CHOICES = 1000
@@ -123,6 +126,8 @@ class Answer:
     """The probability that the answer is one of the choices at all."""
     error: str | None = None
     """In a batch, why this question has no answer."""
+    shown: "Sequence[Shown]" = field(default=(), repr=False)
+    """For each study in the question, which of its slices the model saw."""
     prompt_tokens: int | None = field(default=None, repr=False)
     """The length of the prompt of a free reply, its images included."""
     alternatives: Sequence[Sequence[tuple[str, float]]] = field(default=(), repr=False)
@@ -134,3 +139,33 @@ class Answer:
 
     def __str__(self) -> str:
         return self.text
+
+    def claim_lists(self) -> dict[str, list[tuple[str, str]]]:
+        """Under a heading each, the (support, words) of its claims and vetoes, doubtful first."""
+
+        def row(claim: "Claim") -> tuple[str, str]:
+            stance = "" if claim.stance == "asserted" else f" ({claim.stance})"
+            return f"{claim.support:.2f}", claim.text + stance
+
+        lists = {
+            "Claims, with their support from 0 to 1": self.claims,
+            "Withheld for lack of support, though any may be true": self.vetoed,
+        }
+        return {
+            title: list(map(row, sorted(claims, key=attrgetter("support"))))
+            for title, claims in lists.items()
+            if claims
+        }
+
+    def _repr_html_(self) -> str:
+        shares = (self.choices or {}).items()
+        fit = 1 if self.fit is None else self.fit
+        cut = "; cut short by max_new_tokens" * (self.stop_reason == "length")
+        about = self.error or f"{self.method}; confidence {self.confidence:.2f}{cut}"
+        return notebook.output(
+            notebook.paragraph(self.text),
+            notebook.table(["Choice", "Confidence"], [[c, f"{p * fit:.1%}"] for c, p in shares]),
+            *(notebook.table(["", title], rows) for title, rows in self.claim_lists().items()),
+            *(notebook.paragraph(f"Shown: {each}", small=True) for each in self.shown),
+            notebook.paragraph(about, small=True),
+        )

@@ -14,11 +14,13 @@ from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.tokens import real_tokens
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
+from medvcd_sdk.images import DEFAULT_SLICES
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.vlm.prefixes import Prefixes
 from medvcd_sdk.vlm.text import Conversation, Text
 
 MAX_NEW_TOKENS = 256
+_SHARE_FOR_SLICES = 2 / 3  # Of the context. The rest is for the question and the answer.
 _SEEDS = 2**64
 MOST_ALTERNATIVES = 20
 _OUR_OWN = ("stop_strings", "seed", "on_prompts", "top_logprobs")
@@ -101,23 +103,37 @@ class Generator:
         return self._placed(self.text.encode(conversations), conversations, new_tokens)
 
     def check_room(self, sizes: Sequence[tuple[int, int]]) -> None:
-        """Refuse images of these sizes, before any is tiled, if they overfill the context.
-
-        Only a prompter knows how it tiles, so it is shown a card of each size: two at once, since
-        some cut a lone image finer.
-        """
+        """Refuse images of these sizes, before any is tiled, if they overfill the context."""
         if len(sizes) <= 2 or not (context := self._context):
             return
-        total, known = 0, self.text.tokens_by_size
+        total = 0
         for count, size in enumerate(sizes):
-            if (tokens := known.get(size)) is None:
-                cards = self.text.encode([[Turn([Image.new("RGB", size)] * 2, "?")]])
-                tokens = known[size] = int(self.wrapped.adapter.visual_tokens(cards).sum()) // 2
-            if (total := total + tokens) > context:
+            if (total := total + self._tokens_of(size)) > context:
                 raise InputError(
                     f"The {len(sizes)} images exceed the model's context of {context:,} tokens, "
-                    f"which holds {count} of them at most. Use fewer images or tiles."
+                    f"which holds {count} of them at most. Use fewer images, slices or tiles."
                 )
+
+    def slices_that_fit(self, size: tuple[int, int], sharing: int) -> int:
+        """How many images of this size each of `sharing` studies may show.
+
+        The question has no say in it, so that all questions on a study see the same slices.
+        """
+        try:
+            tokens = self._tokens_of(size)
+        except InputError:  # The model takes one image.
+            return 1
+        room = (self._context or 0) * _SHARE_FOR_SLICES / sharing / max(tokens, 1)
+        return max(1, min(int(room), DEFAULT_SLICES)) if self._context else DEFAULT_SLICES
+
+    def _tokens_of(self, size: tuple[int, int]) -> int:
+        """Only a prompter knows how it tiles, so it is shown a card of that size: two at once,
+        since some cut a lone image finer."""
+        known = self.text.tokens_by_size
+        if size not in known:
+            cards = self.text.encode([[Turn([Image.new("RGB", size)] * 2, "?")]])
+            known[size] = int(self.wrapped.adapter.visual_tokens(cards).sum()) // 2
+        return known[size]
 
     @property
     def _context(self) -> int | None:
@@ -135,8 +151,8 @@ class Generator:
         if context and length + room > context:
             raise InputError(
                 f"The prompt's {length:,} tokens and up to {room:,} new ones exceed the model's "
-                f"context of {context:,}. Use fewer images or tiles, less text, or a smaller "
-                "max_new_tokens."
+                f"context of {context:,}. Use fewer images, slices or tiles, less text, or a "
+                "smaller max_new_tokens."
             )
         located = self.wrapped.adapter.visual_tokens(inputs).any(1).tolist()
         for turns, found in zip(conversations, located, strict=True):

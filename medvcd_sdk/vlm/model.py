@@ -21,6 +21,7 @@ from medvcd_sdk.vlm.messages import Exchange, read_template
 from medvcd_sdk.vlm.prefixes import Prefixes
 from medvcd_sdk.vlm.replies import Replier
 from medvcd_sdk.vlm.streaming import OnText, ShouldStop, Stream, Watcher
+from medvcd_sdk.vlm.studies import Studies, slices_shown, sources_of
 from medvcd_sdk.vlm.text import Text
 from medvcd_sdk.vlm.tuned import Tuned, check_threshold
 
@@ -135,6 +136,8 @@ class VLM:
         system: str | None = None,
         template: Template | None = None,
         allow_blank: bool = False,
+        slices: int | None = None,
+        series: int | str | None = None,
         batch_size: int = 8,
         on_error: Literal["record", "raise"] = "record",
         on_progress: Callable[[int], None] | None = None,
@@ -149,7 +152,8 @@ class VLM:
         reply beside their probabilities. An answer whose confidence is below `threshold` becomes
         an abstention. A question that cannot be answered fails alone, and its answer's `error`
         says why. `on_text` gets each answer as it is written, and `should_stop` can end any one.
-        Other settings go to `generate`, and `seed` fixes its sampling.
+        A study shows `slices` of its `series`, by default as many as fit, up to 8. Other settings
+        go to `generate`, and `seed` fixes its sampling.
         """
         tuned = self.tuned(method)
         threshold = tuned.threshold if threshold is None else threshold
@@ -169,19 +173,7 @@ class VLM:
         rows = 1 if chosen.search() or not self.wrapped.adapter.ignores_padding else batch_size
         reply = self._prepare(method, settings, constrain, rows)
         watcher = self._watcher(method, settings, on_text, should_stop)
-
-        def completed(question: Question) -> Question:
-            if question.choices is not None:
-                check_choices(question.choices)
-            question = replace(
-                question,
-                system=question.system or system,
-                template=question.template or template or tuned.prompts[kind_of(question.choices)],
-                allow_blank=question.allow_blank or allow_blank,
-            )
-            if isinstance(self.prompter, DualPrompter) and (question.system or question.history):
-                raise InputError("A dual encoder reads no system prompt and no earlier turns.")
-            return question
+        studies = Studies(self.slices_that_fit, slices, series)
 
         def answer(batch: list[int]) -> list[Answer]:
             own = reply
@@ -190,11 +182,13 @@ class VLM:
                 criteria = [*(settings.get("stopping_criteria") or ()), watcher.criterion(free)]
                 search = settings | {"stopping_criteria": criteria}
                 own = self._prepare(method, search, constrain, rows)
+            ready = [
+                _completed(asked[index], tuned, system, template, allow_blank) for index in batch
+            ]
+            ready = [self._as_shown(each, studies) for each in ready]
             return [
-                replace(each, text=ABSTENTION, abstained=True, claims=())
-                if each.confidence < (threshold or 0)
-                else each
-                for each in own([completed(asked[index]) for index in batch])
+                replace(_or_abstention(each, threshold), shown=slices_shown(sources_of(question)))
+                for question, each in zip(ready, own(ready), strict=True)
             ]
 
         answers: dict[int, Answer] = {}
@@ -209,6 +203,36 @@ class VLM:
             if on_progress:
                 on_progress(len(batch))
         return [answers[index] for index in range(len(asked))]
+
+    def complete(
+        self,
+        question: Question,
+        *,
+        method: MethodSpec | None = None,
+        system: str | None = None,
+        template: Template | None = None,
+        allow_blank: bool = False,
+        slices: int | None = None,
+        series: int | str | None = None,
+    ) -> Question:
+        """The question as `ask` puts it under these settings: with its prompt and its slices."""
+        question = _completed(question, self.tuned(method), system, template, allow_blank)
+        return self._as_shown(question, Studies(self.slices_that_fit, slices, series))
+
+    def slices_that_fit(self, size: tuple[int, int], sharing: int = 1) -> int:
+        """How many slices of this (width, height) a study shows, as one of `sharing` sources."""
+        if isinstance(self.prompter, DualPrompter):
+            return 1
+        return self.replier().slices_that_fit(size, sharing)
+
+    def _as_shown(self, question: Question, studies: Studies) -> Question:
+        question = studies.read_in(question)
+        if isinstance(self.prompter, DualPrompter):
+            if question.system or question.history:
+                raise InputError("A dual encoder reads no system prompt and no earlier turns.")
+            if any(len(each.indices) > 1 for each in slices_shown(sources_of(question))):
+                raise InputError("A dual encoder takes one image. Show it one slice.")
+        return question
 
     def _prepare(
         self, method: MethodSpec | None, settings: dict[str, Any], constrain: bool, rows: int
@@ -238,6 +262,30 @@ class VLM:
         threshold = settings.get("threshold")
         _check_streaming(search, tuned.threshold if threshold is None else threshold)
         return Stream(partial(self.ask, image, question, **settings))
+
+
+def _completed(
+    question: Question,
+    tuned: Tuned,
+    system: str | None,
+    template: Template | None,
+    allow_blank: bool,
+) -> Question:
+    """What the question leaves open is taken from the call, or else from the tuned file."""
+    if question.choices is not None:
+        check_choices(question.choices)
+    return replace(
+        question,
+        system=question.system or system,
+        template=question.template or template or tuned.prompts[kind_of(question.choices)],
+        allow_blank=question.allow_blank or allow_blank,
+    )
+
+
+def _or_abstention(answer: Answer, threshold: float | None) -> Answer:
+    if answer.confidence < (threshold or 0):
+        return replace(answer, text=ABSTENTION, abstained=True, claims=())
+    return answer
 
 
 def _check_streaming(search: dict[str, Any], threshold: float | None) -> None:

@@ -8,10 +8,15 @@ from typing import Any
 from PIL.Image import Image
 
 from medvcd_sdk.errors import InputError
-from medvcd_sdk.images import check_images, image_size, is_blank, read_image
+from medvcd_sdk.images import Study, check_images, image_size, is_blank, read_image
 from medvcd_sdk.vlm.messages import images_in as images_in
 
 CheckSizes = Callable[[Sequence[tuple[int, int]]], None]
+
+
+def slices_apart(sources: Sequence[Any]) -> list[Any]:
+    """These sources, with each study's images in its place."""
+    return [one for each in sources for one in (each if isinstance(each, Study) else [each])]
 
 
 class Pictures:
@@ -24,7 +29,8 @@ class Pictures:
 
     def of(self, turns: Sequence[Any], allow_blank: bool) -> list[list[Image]]:
         """The images of each of one question's turns. All are sized up before any is decoded."""
-        shown = list(map(images_in, turns))
+        studies = [one for each in turns for one in images_in(each) if isinstance(one, Study)]
+        shown = [slices_apart(images_in(each)) for each in turns]
         if not allow_blank and any(isinstance(each, list | tuple) and not each for each in turns):
             raise InputError("The list of images is empty. To ask without an image, pass None.")
         sources = [source for each in shown for source in each]
@@ -37,9 +43,11 @@ class Pictures:
             raise
         if self._check_sizes:
             self._check_sizes(list(filter(None, sizes)))
+        # The outer slices of a volume often show nothing.
+        excused = {id(one) for study in studies if not all(map(is_blank, study)) for one in study}
         for index, source in enumerate(sources):
             with _naming(index, len(sources)):
-                self._take(source, allow_blank)
+                self._take(source, allow_blank or id(source) in excused)
         return [[self._read[_key(source)] for source in each] for each in shown]
 
     def _take(self, source: Any, allow_blank: bool) -> None:

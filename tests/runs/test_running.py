@@ -1,20 +1,27 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
+from PIL import Image
 
 import medvcd_sdk
+from medvcd_sdk import load
 from medvcd_sdk.errors import CheckpointError, InputError, MedVCDError, OptionError
-from medvcd_sdk.evaluation import read_run
+from medvcd_sdk.evaluation import Experiment, read_run
 from medvcd_sdk.evaluation.runs import runner
+from medvcd_sdk.evaluation.runs.arms import make_arms
+from medvcd_sdk.evaluation.runs.config import read_config
 from medvcd_sdk.evaluation.scoring import score
 
 SAMPLED = {"generate": {"do_sample": True}, "conditions": "noise"}
@@ -84,6 +91,72 @@ def test_a_folder_of_format_1_scores_and_resumes(run, write_dataset, tmp_path):
     (folder / "manifest.json").write_text(json.dumps(old.manifest))
     resumed = run("old", methods="plain,vcd")
     assert not resumed.missing and all(record in resumed.records for record in old.records)
+
+
+@pytest.mark.parametrize(("deep", "cause"), [(False, "closed questions"), (True, "other pixels")])
+def test_a_resume_never_mixes_two_releases_answers(run, tmp_path, deep, cause):
+    if deep:
+        Image.fromarray(np.arange(1600, dtype="uint16").reshape(40, 40)).save(
+            tmp_path / "patient0.png"
+        )
+    settings = {"data": tmp_path / "set.csv", "where": {"kind": "open" if deep else "choice"}}
+    run(methods="plain", datasets=settings)
+    path = tmp_path / "run/answers-0-of-1.jsonl"
+    path.write_text(re.sub(r', "fit": .*', "}", path.read_text()))
+    before = path.read_bytes()
+    assert len(run(methods="plain", datasets=settings).earlier) == 3
+    with pytest.raises(OptionError, match=f"{cause}.*another --out"):
+        run(methods="vcd", datasets=settings)
+    assert (path.read_bytes(), read_run(path.parent).missing) == (before, 0)
+
+
+def test_no_way_of_saving_the_answers_loses_one(run, tmp_path):
+    settings = {"methods": "plain", "datasets": {"data": tmp_path / "set.csv", "limit": 3}}
+    run(**settings)
+    path = tmp_path / "run/answers-0-of-1.jsonl"
+    lines = path.read_text().splitlines()[:2]
+    for kept in ("\r".join([*lines, ""]), "\ufeff" + "\r\n".join(lines)):
+        path.write_bytes(kept.encode())
+        assert read_run(path.parent).missing == 1
+        assert not run(**settings).missing and path.read_bytes().startswith(kept.encode())
+    for damaged in (" ".join(lines).encode(), "\n".join([*lines, ""]).encode("utf-16")):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="line 1 is damaged"):
+            run(**settings)
+        assert path.read_bytes() == damaged
+
+
+def test_a_runs_prompts_may_be_conversations(run, checkpoint, tmp_path):
+    (config := tmp_path / "grid.toml").write_text(
+        """[prompts]
+        system = "Be brief."
+        open = [
+            {role="user", content=[{type="image", path="shot.png"}, {type="text", text="What?"}]},
+            {role="assistant", content="CT"},
+            {role="user", content="{question} Say."},
+        ]"""
+    )
+    tiny.picture(7).save(shot := tmp_path / "shot.png")
+    settings = {"prompts": read_config(config)["prompts"], "methods": "plain"}
+    settings["datasets"] = {"data": tmp_path / "set.csv", "limit": 4}
+    first, *_, last = run(**settings).records
+    ask = partial(load(checkpoint, "plain").ask, tmp_path / "patient0.png", system="Be brief.")
+    closed = ask(first.question, choices=["yes", "no"])
+    free = ask(f"{last.question} Say.", examples=[(shot, "What?", "CT")], max_new_tokens=3)
+    assert first.choices == pytest.approx(closed.choices, abs=1e-4)
+    assert (last.reply, last.confidence) == (free.text, pytest.approx(free.confidence, abs=1e-4))
+    tiny.picture(8).save(shot)
+    with pytest.raises(OptionError, match="example_images was"):
+        run(**settings)
+
+    tuned = tmp_path / "tuned.json"
+    told = {"prompts": {"system": "Be brief."}}
+    tuned.write_text(json.dumps({"method": "plain", "options": {}, "run": told}))
+    vlm = load(checkpoint, tuned)
+    assert vlm.ask(tmp_path / "patient0.png", first.question, choices=["yes", "no"]) == closed
+    with pytest.raises(OptionError, match="tuned under another"):
+        run("other", methods=str(tuned))
+    assert make_arms(Experiment(models="m", datasets="d", methods=str(tuned), **told))
 
 
 def test_seeds_differ(run):

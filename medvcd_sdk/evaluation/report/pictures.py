@@ -9,8 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import product
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from PIL import Image
 
 from medvcd_sdk.errors import InputError, MedVCDError
 from medvcd_sdk.evaluation.items import Item, Record, grouped
@@ -18,7 +21,7 @@ from medvcd_sdk.evaluation.runs.config import Dataset
 from medvcd_sdk.evaluation.runs.folder import read_manifest
 from medvcd_sdk.evaluation.runs.selection import select
 from medvcd_sdk.evaluation.scoring import Scores
-from medvcd_sdk.images import read_image
+from medvcd_sdk.images import is_study, read_image, read_study
 
 FOLDER = "report-images"
 MOST_EMBEDDED = 500  # About 20 MB of page. More go into FOLDER, and load as they are shown.
@@ -31,6 +34,8 @@ class _View(NamedTuple):
     source: Path | bytes
     window: str | None = None
     frame: int | None = None
+    overlays: bool | None = None
+    study: tuple[int, int] | None = None  # Its series, and how many of the slices were shown.
 
 
 _Views = dict[_Key, list[_View]]
@@ -63,6 +68,8 @@ def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
             found, note = _of_run(folder, manifest, name, datasets[name], images)
             views |= found
             pictures.notes += [f"{name}: {note}"] if note else []
+    for key, record in {_key(each): each for each in scores.records if each.shown}.items():
+        views[key] = _with_slices(views.get(key, []), record)
     wanted = dict.fromkeys(_key(record) for record in scores.records if record.image)
     distinct = list(dict.fromkeys(view for key in wanted for view in views.get(key, [])))
     with ThreadPoolExecutor(_READERS) as pool:
@@ -106,15 +113,13 @@ def _of_run(
         with suppress(MedVCDError):
             selection = select(dataset)
             if selection.images_digest() == digest:
-                return _of_items(selection.items, dataset.window, dataset.frame), ""
+                return _of_items(selection.items, *_reading(dataset)), ""
             has_changed |= len(selection.items) == size
     if has_changed:
         note = "the images are not those that the run was shown, so they are left out."
         return {_key(record): [] for record in records}, note
     for dataset in candidates:
-        views = _named(
-            records, dataset.images or dataset.data.parent, dataset.window, dataset.frame
-        )
+        views = _named(records, dataset.images or dataset.data.parent, *_reading(dataset))
         if any(_exists(view.source) for each in views.values() for view in each):
             return views, (
                 "the data file or some images have gone or changed. Each item's first image was "
@@ -150,15 +155,22 @@ def _candidates(
         yield Dataset.model_validate(options | {"name": name, "data": data, "images": images})
 
 
-def _of_items(items: Iterable[Item], window: str | None = None, frame: int | None = None) -> _Views:
-    return {_key(item): [_View(each, window, frame) for each in item.sources] for item in items}
+def _reading(dataset: Dataset) -> tuple[str | None, int | None, bool | None]:
+    return dataset.window, dataset.frame, dataset.overlays
 
 
-def _named(
-    records: Iterable[Record], folder: Path, window: str | None = None, frame: int | None = None
-) -> _Views:
+def _of_items(items: Iterable[Item], *reading: Any) -> _Views:
+    return {_key(item): [_View(each, *reading) for each in item.sources] for item in items}
+
+
+def _named(records: Iterable[Record], folder: Path, *reading: Any) -> _Views:
     keys = {_key(record) for record in records if record.image}
-    return {key: [_View(folder / key[-1], window, frame)] for key in keys}
+    return {key: [_View(folder / key[-1], *reading)] for key in keys}
+
+
+def _with_slices(views: Sequence[_View], record: Record) -> list[_View]:
+    shown = ((each["series"], len(each["indices"])) for each in record.shown)
+    return [v._replace(study=next(shown, None)) if is_study(v.source) else v for v in views]
 
 
 def _key(item: Item | Record) -> _Key:
@@ -171,11 +183,25 @@ def _exists(source: Path | bytes) -> bool:
 
 def _copy(view: _View) -> bytes | None:
     """A small JPEG of the pixels, with no tag or other metadata. None if they cannot be read."""
+    reading: dict[str, Any] = {"window": view.window or None, "overlays": view.overlays}
     try:
-        image = read_image(view.source, frame=view.frame, window=view.window or None)
+        if view.study:
+            series, slices = view.study
+            image = _sheet(read_study(view.source, series=series, slices=slices, **reading))
+        else:
+            image = read_image(view.source, frame=view.frame, **reading)
     except MedVCDError:
         return None
     image.thumbnail((_SIDE, _SIDE))
     file = io.BytesIO()
     image.save(file, "JPEG", quality=80)
     return file.getvalue()
+
+
+def _sheet(slices: Sequence[Image.Image]) -> Image.Image:
+    """A study's slices in rows, as on a film."""
+    columns, (width, height) = ceil(len(slices) ** 0.5), slices[0].size
+    sheet = Image.new("RGB", (columns * width, ceil(len(slices) / columns) * height))
+    for place, image in enumerate(slices):
+        sheet.paste(image, (place % columns * width, place // columns * height))
+    return sheet

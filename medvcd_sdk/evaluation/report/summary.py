@@ -1,15 +1,16 @@
-"""Scores as text for a terminal."""
+"""Scores as text for a terminal, and as a table for a notebook."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from medvcd_sdk import notebook
 from medvcd_sdk.evaluation.items import grouped
 from medvcd_sdk.evaluation.metrics.metric import Figure
 from medvcd_sdk.evaluation.metrics.statistics import Estimate
 from medvcd_sdk.evaluation.plugins import figures
 from medvcd_sdk.evaluation.report.comparison import main_metrics
 from medvcd_sdk.evaluation.report.labels import number, one_line, units, with_interval
-from medvcd_sdk.evaluation.scoring import SECTIONS, Scores
+from medvcd_sdk.evaluation.scoring import ARM_FIELDS, SECTIONS, Scores
 
 
 def summary(scores: Scores) -> str:
@@ -36,6 +37,26 @@ def summary(scores: Scores) -> str:
                 if rows := list(_groups(groups, metric, abouts[metric])):
                     lines += [f"  {abouts[metric].label} by {one_line(column)}", *rows]
     return "\n".join([f"{units(shown.values())}, with 95% intervals.", *lines])
+
+
+def summary_html(scores: Scores) -> str:
+    """A row for each arm, with the main figures."""
+    arms, datasets = scores.to_json()["arms"], grouped(scores.records, lambda each: each.dataset)
+    mains = {m: figures()[m] for own in datasets.values() for m in main_metrics(scores, own)}
+    names = [f for f in ARM_FIELDS if f == "method" or len({arm[f] for arm in arms}) > 1]
+    rows = [
+        [
+            *(str(arm[name]) for name in names),
+            str(sum(arm[section]["n"] for section in SECTIONS)),
+            *(_value({m: None} | arm[about.section], m, about) for m, about in mains.items()),
+        ]
+        for arm in arms
+    ]
+    header = [*map(str.capitalize, names), "Answers", *(about.label for about in mains.values())]
+    notes = [f"{units(mains.values())}, with 95% intervals.", *scores.remarks]
+    return notebook.output(
+        notebook.table(header, rows), *(notebook.paragraph(note, small=True) for note in notes)
+    )
 
 
 def _groups(groups: Mapping[str, Any], metric: str, about: Figure) -> Iterator[str]:

@@ -39,6 +39,7 @@ def answered(blank: Record, item: Item, arm: Arm, answer: Answer, seconds: float
         stop_reason=answer.stop_reason,
         new_tokens=len(answer.token_ids),
         seconds=round(seconds, 6),
+        shown=tuple(map(asdict, answer.shown)),
         claims=tuple(map(asdict, answer.claims)),
         vetoed=tuple(map(asdict, answer.vetoed)),
     )

@@ -82,6 +82,8 @@ class Dataset(_Settings):
     window: str | None = None
     frame: int | None = Field(default=None, ge=0)
     overlays: bool | None = None
+    slices: PositiveInt | None = Field(default=None, le=256)
+    series: str | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,7 @@
 """Reading a run folder: `manifest.json` and `answers*.jsonl`. It needs no model and no torch."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,16 @@ class UnfinishedError(MedVCDError):
     """Storage or memory failed for some items. The rest are answered, and a resume asks these."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """What a run folder holds."""
 
     manifest: dict[str, Any]
     records: list[Record]  # Sorted by key, so the number of workers leaves no trace.
+    earlier: Sequence[Record] = ()  # Those of them that were written before records had a `fit`.
+
+    def __repr__(self) -> str:
+        return f"<Run: answers={len(self.records)}, missing={self.missing}>"
 
     @property
     def missing(self) -> int:
@@ -42,10 +46,14 @@ def read_run(folder: str | Path) -> Run:
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
     records: dict[tuple[Any, ...], Record] = {}
-    for record in _read_records(folder):
-        if not str(record.error).startswith(_STORAGE_FAILURES):
-            records.setdefault(record.key, record)
-    return Run(manifest, [records[key] for key in sorted(records)])
+    earlier = []
+    for path in sorted(folder.glob(ANSWERS)):
+        for line, record in read_lines(path):
+            lasting = record and not str(record.error).startswith(_STORAGE_FAILURES)
+            if record and lasting and record.key not in records:
+                records[record.key] = record
+                earlier += [record] * (b'"fit":' not in line)
+    return Run(manifest, [records[key] for key in sorted(records)], earlier)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -88,26 +96,29 @@ def changes(old: Any, new: Any, name: str = "") -> Iterator[str]:
             yield from changes(before, after, path)
 
 
-def _read_records(folder: Path) -> Iterator[Record]:
-    for path in sorted(folder.glob(ANSWERS)):
-        try:
-            with path.open("rb") as file:
-                yield from _parse_records(file, path)
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+def read_lines(path: Path) -> Iterator[tuple[bytes, Record | None]]:
+    """Each line of an answers file with its record, less a last line whose write was cut short."""
+    try:
+        # Latin-1 keeps every byte, and text mode knows each kind of line end.
+        with path.open(encoding="latin-1", newline="") as file:
+            for number, text in enumerate(file, 1):
+                line = text.encode("latin-1")
+                try:
+                    record = Record.from_json(json.loads(line)) if line.strip() else None
+                except InputError:
+                    raise
+                except (ValueError, TypeError, AttributeError, RecursionError):
+                    if _is_cut_short(line):
+                        return
+                    raise InputError(
+                        f"{path}, line {number} is damaged. Each line must be one answer, in "
+                        "UTF-8. Mend or delete that line, and resume the run."
+                    ) from None
+                yield line, record
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _parse_records(lines: Iterable[bytes], path: Path) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                yield Record.from_json(json.loads(line))
-        except InputError:
-            raise
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            if not line.endswith(b"\n"):
-                break  # A write that was cut short, or is still under way.
-            raise InputError(
-                f"{path}, line {number} is damaged. Delete that line, and resume the run to "
-                "answer its item again."
-            ) from None
+def _is_cut_short(line: bytes) -> bool:
+    """Whether it can be the start of one record, and so holds no whole one."""
+    return not line.endswith((b"\n", b"\r")) and line.count(b'"reply":') <= 1

@@ -15,6 +15,7 @@ from medvcd_sdk.evaluation.runs.adversarial import Attack, Images, Target
 from medvcd_sdk.evaluation.runs.answering import answered, question_for
 from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.evaluation.runs.plan import Plan, Unit
+from medvcd_sdk.images import Shown
 from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
@@ -26,6 +27,7 @@ _FAULTS = (InputError, NumericalError, MemoryError, RuntimeError)
 class _Asked(NamedTuple):
     item: Item
     images: Images
+    slices: Sequence[Shown]
     question: Question
 
 
@@ -46,9 +48,14 @@ class Job:
         items = [item for batch in self.unit.batches for item in batch]
         return sum(self._lacking(items, arm) for arm in self.plan.arms)
 
+    def pending(self) -> Iterator[Item]:
+        """The items that some method has yet to answer."""
+        for batch in self.unit.batches:
+            yield from (i for i in batch if any(self._lacking([i], arm) for arm in self.plan.arms))
+
     def answer(self, vlm: VLM) -> Iterator[list[Record]]:
         """The new records, batch by batch. A half-recorded batch is asked whole, as at first."""
-        shown: dict[Any, Images] = {}
+        shown: dict[Any, tuple[Images, Sequence[Shown]]] = {}
         overhead = None
         for batch in self.unit.batches:
             if not (arms := [arm for arm in self.plan.arms if self._lacking(batch, arm)]):
@@ -60,8 +67,8 @@ class Job:
                 try:
                     if item.sources not in shown:
                         shown[item.sources] = self._images(vlm, item)
-                    images = shown[item.sources]
-                    ready.append(_Asked(item, images, self._question(vlm, images, item)))
+                    images, slices = shown[item.sources]
+                    ready.append(_Asked(item, images, slices, self._question(vlm, images, item)))
                 except _FAULTS as error:
                     yield self._new(self._failed(item, arms, error))
             if not ready:
@@ -94,8 +101,12 @@ class Job:
     def _question(self, vlm: VLM, images: Images, item: Item) -> Question:
         return question_for(vlm, images, item, self.plan.experiment.prompts)
 
-    def _images(self, vlm: VLM, item: Item) -> Images:
-        condition, images = self.unit.condition, self.unit.selection.read_images(item)
+    def _images(self, vlm: VLM, item: Item) -> tuple[Images, Sequence[Shown]]:
+        images, slices = self.unit.selection.read_images(item, vlm.slices_that_fit)
+        return self._under_condition(vlm, item, images), slices
+
+    def _under_condition(self, vlm: VLM, item: Item, images: Images) -> Images:
+        condition = self.unit.condition
         if not isinstance(condition, Attack):
             return condition.apply(images, seed_from(self.unit.seed, item.image))
         gold = mark(self._blank(item, self.plan.arms[0])).gold or ""
@@ -146,8 +157,8 @@ class Job:
         else:
             seconds = (perf_counter() - start) / len(batch) + overhead
             return [
-                answered(self._blank(each.item, arm), each.item, arm, answer, seconds)
-                for each, answer in zip(batch, answers, strict=True)
+                answered(self._blank(item, arm), item, arm, replace(answer, shown=slices), seconds)
+                for (item, _, slices, _), answer in zip(batch, answers, strict=True)
             ]
         # Outside the handler, whose traceback would hold on to the batch's memory.
         lacking = [each for each in batch if self._lacking([each.item], arm)]
@@ -163,7 +174,7 @@ class Job:
         }
         return [
             replace(question, text=with_reports(question.text, found[item.sources]))
-            for item, _, question in batch
+            for item, *_, question in batch
         ]
 
     def _failed(self, item: Item, arms: Sequence[Arm], error: Exception) -> list[Record]:

@@ -37,6 +37,11 @@ class Retriever:
         self._own: dict[Shown, set[int] | InputError] = {}
         self._digests = list(map(_image_digests, self._cases))
 
+    @property
+    def sources(self) -> list[Path | bytes]:
+        """The references' images."""
+        return [source for case in self._cases for source in case.sources]
+
     def settings(self) -> dict[str, Any]:
         """What decides the reports that an item gets, as digests: reports are patient data."""
         pairs = zip(self._cases, self._digests, strict=True)

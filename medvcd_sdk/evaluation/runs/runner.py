@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from PIL import Image
 from medvcd_sdk.errors import StorageError
 from medvcd_sdk.evaluation.retrieval.asking import check_reads_reports
 from medvcd_sdk.evaluation.runs.config import Model
+from medvcd_sdk.evaluation.runs.earlier import check_comparable
 from medvcd_sdk.evaluation.runs.folder import Run, UnfinishedError, read_manifest, read_run
 from medvcd_sdk.evaluation.runs.jobs import Job
 from medvcd_sdk.evaluation.runs.plan import Plan, model_settings
@@ -48,7 +50,9 @@ def run_plan(
                 total += remaining
         if not work:
             writer.add_methods()
-            return Run(read_manifest(folder), found.records)
+            return replace(found, manifest=read_manifest(folder))
+        pending = (item for _, jobs in work for job in jobs for item in job.pending())
+        check_comparable(folder, plan, found.earlier, pending)
         device = _claim_gpu(worker)  # First, so that the retrieval encoder goes there too.
         if plan.retriever:
             plan.retriever.prepare(max(arm.retrieve for arm in plan.arms), on_retrieval or _quiet)

@@ -16,6 +16,9 @@ from medvcd_sdk.evaluation.runs.config import Dataset
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from medvcd_sdk.images import Shown
+    from medvcd_sdk.vlm.studies import Fit
+
 
 class MissingImagesError(InputError):
     """Its message names rows only, since a file name can identify a patient. See `paths`."""
@@ -38,18 +41,27 @@ class Selection:
         """The digests of the images in use."""
         return {self.digests[source] for item in self.items for source in item.sources}
 
-    def read_images(self, item: Item) -> "list[Image]":
-        """The item's images, under the dataset's window, frame and overlays."""
+    def read_images(self, item: Item, fit: "Fit") -> "tuple[list[Image], tuple[Shown, ...]]":
+        """The item's images as the dataset's settings show them, and which slices those are."""
         from medvcd_sdk.images import check_images, is_blank, read_image
+        from medvcd_sdk.vlm.pictures import slices_apart
+        from medvcd_sdk.vlm.studies import Studies, slices_shown, unread
 
-        reading = self.dataset.model_dump(include={"frame", "overlays"})
-        reading["window"] = self.dataset.window or None
+        dataset, studies = self.dataset, Studies(fit, self.dataset.slices)
+        reading = dataset.model_dump(include={"frame", "overlays"})
+        reading["window"] = dataset.window or None
         with self.unchanged(item):
-            check_images(item.sources)
-            images = [read_image(each, **reading) for each in item.sources]
-        if any(map(is_blank, images)):
+            sources = [unread(each, dataset.series, **reading) for each in item.sources]
+            if dataset.frame is None:
+                sources = [studies.read(each, len(sources)) for each in sources]
+            check_images(slices_apart(sources))
+            read = [
+                [read_image(each, **reading)] if isinstance(each, Path | bytes) else each
+                for each in sources
+            ]
+        if any(all(map(is_blank, each)) for each in read):
             raise InputError("The image is blank. Check the file, and any window.")
-        return images
+        return [image for each in read for image in each], slices_shown(sources)
 
     @contextmanager
     def unchanged(self, item: Item) -> Iterator[None]:
@@ -89,7 +101,22 @@ class _Digests(dict[Path | bytes, str]):
 def _content(source: Path | bytes) -> str:
     if isinstance(source, bytes):
         return sha256(source).hexdigest()[:16]
-    with source.open("rb") as file:
+    if source.is_dir() or source.name.upper() == "DICOMDIR":
+        return _digest(sorted(map(_file_content, _files_of(source))))[:16]
+    return _file_content(source)
+
+
+def _files_of(study: Path) -> list[Path]:
+    from medvcd_sdk.images.folders import files_listed, files_under
+
+    if study.is_dir():  # Less what a file browser leaves behind.
+        return [f for f in files_under(study) if not f.name.startswith((".", "Thumbs.db"))]
+    with study.open("rb") as file:
+        return files_listed(file, study.parent)
+
+
+def _file_content(path: Path) -> str:
+    with path.open("rb") as file:
         return file_digest(file, sha256).hexdigest()[:16]
 
 
@@ -137,7 +164,7 @@ def _has_images(item: Item) -> bool:
 
 def _exists(source: Path | bytes) -> bool:
     try:
-        return isinstance(source, bytes) or source.is_file()
+        return isinstance(source, bytes) or source.is_file() or source.is_dir()
     except OSError:  # Too long to be a name, or in a closed folder.
         return False
 

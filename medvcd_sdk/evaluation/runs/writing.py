@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from medvcd_sdk.errors import InputError, MedVCDError, OptionError
 from medvcd_sdk.evaluation.items import Record
-from medvcd_sdk.evaluation.runs.folder import ANSWERS, MANIFEST, changes, read_manifest
+from medvcd_sdk.evaluation.runs.folder import ANSWERS, MANIFEST, changes, read_lines, read_manifest
 from medvcd_sdk.files import make_private_folder, private_opener, replace_file
 
 _LOCKS = ".locks"
@@ -159,10 +159,16 @@ def _refuse_changes(folder: Path, saved: Mapping[str, Any], now: Mapping[str, An
 def _mend(path: Path, own_name: str) -> bool:
     """Drop a last line that a dead worker left unfinished. False if the worker is alive."""
     try:
-        with _lock(path.parent, path.name).acquire(blocking=False), path.open("rb") as file:
-            whole = sum(len(line) for line in file if line.endswith(b"\n"))
-            if whole < file.tell():
+        with _lock(path.parent, path.name).acquire(blocking=False):
+            whole, last = 0, b"\n"
+            for last, _ in read_lines(path):
+                whole += len(last)
+            if whole < path.stat().st_size:
                 os.truncate(path, whole)
+            # An editor may have dropped the last line's end, and the next answer needs it.
+            if path.name == own_name and not last.endswith((b"\n", b"\r")):
+                with path.open("ab") as file:
+                    file.write(b"\n")
     except Timeout:
         # Only the other ranks of the same launch have shards that cannot overlap with ours.
         if path.name == own_name or path.name.split("-of-")[-1] != own_name.split("-of-")[-1]:
