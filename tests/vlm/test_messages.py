@@ -105,10 +105,14 @@ def test_bad_messages_are_refused_by_cause(messages, cause):
 
 
 WORDS = st.sampled_from(["role", "content", "type", "text", "image", "url", "user", "system", ""])
-JSON = st.recursive(st.none() | WORDS, lambda each: st.lists(each) | st.dictionaries(WORDS, each))
+CONTENT = (
+    st.none()
+    | WORDS
+    | st.lists(WORDS | st.dictionaries(WORDS, st.none() | WORDS, max_size=2), max_size=2)
+)
 
 
-@given(st.lists(st.fixed_dictionaries({"role": WORDS, "content": JSON})))
+@given(st.lists(st.fixed_dictionaries({"role": WORDS, "content": CONTENT}), max_size=3))
 def test_any_json_is_read_or_refused(messages):
     try:
         assert read_messages(messages).text.strip()

@@ -6,7 +6,7 @@ which every method is then shown alike.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -256,9 +256,12 @@ class _Similarity:
         self.wrong = [at for at in range(len(choices)) if self.right and at not in self.right]
 
     def encode(self, images: Images) -> dict[str, Any]:
-        return {"pixels": self.prompter.pixels(images), **self.tokens}
+        pixels: Any = self.prompter.pixels(images)
+        named = pixels if isinstance(pixels, Mapping) else {"pixel_values": pixels}
+        return {**named, **self.tokens}
 
     def logits(self, inputs: Any) -> Tensor:
-        image = self.adapter.image_features(inputs["pixels"])
+        pixels: Any = {name: inputs[name] for name in inputs if name not in self.tokens}
+        image = self.adapter.image_features(pixels if len(pixels) > 1 else pixels["pixel_values"])
         texts = self.adapter.text_features(inputs["input_ids"], inputs.get("attention_mask"))
         return self.adapter.logits(torch.cosine_similarity(image[:1], texts))
