@@ -91,6 +91,13 @@ def test_any_text_survives(tmp_path_factory, text):
         ("a.xml", "<secret/>", "is XML"),
         ("a.csv", "image,question\na.png,Größe secret".encode() + b"\nb,\xe9", "mixed encodings"),
         ("a.csv", "image,question\na.png,这是冠状位吗? secret".encode("gbk"), "such as GBK"),
+        ("a.csv", "image,question\na.png,secret\nb.png,Есть ли выпот?".encode("cp1251"), "1251"),
+        ("a.csv", "image,question\na.png,secret\nb.png,肺".encode("gbk"), "such as GBK"),
+        (
+            "a.csv",
+            "image,question\na.png,secret\nb.png,Je srdce zvětšené?".encode("cp1250"),
+            "garb",
+        ),
         ("a.csv", "image,question\na.png,secret".encode("utf-16")[:-1], "cut short"),
     ],
     ids=lambda value: value[:20],
@@ -99,6 +106,15 @@ def test_a_broken_file_is_refused_by_cause_without_quoting_it(tmp_path, name, co
     with pytest.raises(InputError, match=message) as caught:
         read(tmp_path / name, content)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Größe?", "¿Hay neumotórax?", "Épanchement à gauche ?", "5 µm or 2 × 3 cm²?", "It’s 30°"],
+)
+def test_western_text_as_excel_saves_it_is_read(tmp_path, text):
+    (row,) = read(tmp_path / "a.csv", f"image;question\r\na.png;{text}\r\n".encode("cp1252"))
+    assert row["question"] == text
 
 
 def test_a_huge_file_is_refused_unread(tmp_path, monkeypatch):
