@@ -102,7 +102,9 @@ def _message(message: Any, where: str) -> tuple[str, list[_Part]]:
     content = message.get("content")
     if not isinstance(content, str | list | tuple):
         raise InputError(f'{where} needs a "content": a string, or a list of parts.')
-    parts = [content] if isinstance(content, str) else [_part(each, where) for each in content]
+    if isinstance(content, str):
+        return role, [content]
+    parts = [_part(each, where) for each in content]
     if role != "user" and not all(isinstance(part, str) for part in parts):
         raise InputError(f"{where} shows an image, which only the user can.")
     return role, parts

@@ -1,7 +1,7 @@
 """Turns a study among a question's images into as many of its slices as suit the model."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +46,7 @@ class Studies:
         self, fit: Fit, slices: int | None = None, series: int | str | None = None
     ) -> None:
         self._fit, self._slices, self._series = fit, slices, series
-        self._read = LRUCache[Hashable, tuple[Any, Study]](_KEPT)
+        self._read = LRUCache[Any, tuple[Any, Study]](_KEPT)
 
     def read(self, source: Any, sharing: int) -> Any:
         """A `Study` for a source that holds one. Any other source is returned as it is."""
@@ -73,8 +73,8 @@ class Studies:
 
         return replace(
             question,
-            examples=[(read(image), *said) for image, *said in question.examples],
-            history=[(read(image), *said) for image, *said in question.history],
+            examples=[(read(image), asked, said) for image, asked, said in question.examples],
+            history=[(read(image), asked, said) for image, asked, said in question.history],
             image=read(question.image),
         )
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tiny
 from dual.conftest import write_transformers
+from dual.test_siglip import write as write_siglip
 from PIL import Image
 
 import medvcd_sdk
@@ -77,3 +78,12 @@ def test_a_dual_encoder_is_given_the_options_words_and_can_be_attacked(run, tmp_
     assert found["clean", "2"].choices["B"] == pytest.approx(answer.choices["MRI"])
     assert found["attac", "2"].choices["B"] < found["clean", "2"].choices["B"]
     assert "writes no text" in found["clean", "3"].error == found["attac", "3"].error
+
+
+def test_a_dual_encoder_of_any_aspect_can_be_attacked(run, tmp_path):
+    (folder := tmp_path / "naflex").mkdir()
+    write_siglip(folder, "naflex")
+    dataset = {"data": tmp_path / "set.csv", "limit": 1}
+    settings = {"methods": "plain", "conditions": "clean, attack(steps=2)"}
+    attacked, clean = run(models=folder, datasets=dataset, **settings).records
+    assert attacked.choices["yes"] < clean.choices["yes"]

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pydicom
 import pytest
+from dual.conftest import write_transformers
 from pydicom.examples import get_path
 
 from medvcd_sdk import load, read_study
@@ -61,6 +62,14 @@ def test_the_slices_fit_the_model(vlm, study, monkeypatch):
     assert [len(each.indices) for each in vlm.ask([study] * 2, "Why?", **SHORT).shown] == [2, 2]
     with pytest.raises(InputError, match=r"holds 7 of them.*slices"):
         vlm.ask(study, "Why?", slices=8)
+
+
+def test_a_dual_encoder_sees_the_middle_slice_and_drops_nothing_unsaid(study, tmp_path):
+    vlm = load(write_transformers(tmp_path / "clip"), "plain")
+    assert vlm.ask(study, "Which?", choices=["ct", "mri"]).shown[0].indices == (8,)
+    for settings, cause in ({"slices": 2}, "one slice"), ({"system": "Be brief."}, "no system"):
+        with pytest.raises(InputError, match=cause):
+            vlm.ask(study, "Which?", choices=["ct", "mri"], **settings)
 
 
 def test_the_command_lists_series_before_it_loads_a_model(vlm, study, smolvlm_folder, capsys):

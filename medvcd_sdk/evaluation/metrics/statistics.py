@@ -111,7 +111,8 @@ def auroc(scores: ArrayLike, positive: ArrayLike, negative: ArrayLike) -> Statis
     def beaten(weights: Floats) -> Floats:
         """For each item, the weight that scores below it."""
         tied = np.bincount(level, weights, len(levels))
-        return (tied.cumsum() - tied / 2)[level]
+        below: Floats = (tied.cumsum() - tied / 2)[level]
+        return below
 
     def statistic(weights: Floats) -> Floats:
         wins = np.array([(row * positives) @ beaten(row * negatives) for row in weights])

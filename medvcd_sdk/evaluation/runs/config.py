@@ -114,7 +114,9 @@ class Experiment(_Settings):
     seeds: Annotated[list[int], BeforeValidator(_as_list), Field(min_length=1)] = [0]
     generate: dict[str, Any] = {}
     max_new_tokens: dict[Kind, PositiveInt] = MAX_NEW_TOKENS
-    prompts: dict[Kind | Literal["system"], str | list[dict[str, Any]]] = {**TEMPLATES}
+    prompts: dict[Kind | Literal["system"], str | list[dict[str, Any]]] = Field(
+        {}, validate_default=True
+    )
     constrain: bool = False
     controls: bool = True
     batch_size: PositiveInt = 8
