@@ -121,10 +121,22 @@ class Reference:
     def read_steered(self, head, queries, key, value):
         method = self.method
         logits, weights = self.store(head, queries, key, value)
-        if self.step % method.refresh_every == 0 or method.calibrate_on == "logits":
+        selects, ranked = (
+            self.step % method.refresh_every == 0,
+            {"weights": weights, "logits": logits},
+        )
+        at_once = not self.step or method.refresh_every == 1 or method.calibrate_on == "logits"
+        if method.calibrate_on == "logits":
             head.sinks = head.received.softmax(-1)
-        if self.step % method.refresh_every == 0:
-            self.select(head, weights if method.rank_by == "weights" else logits)
+        if selects and at_once:
+            self.select(head, ranked[method.rank_by])
+        output = self.read_selected(head, queries)
+        if selects and not at_once:
+            self.select(head, ranked[method.rank_by])
+        return output
+
+    def read_selected(self, head, queries):
+        method = self.method
         kept = [i for i in range(len(head.keys)) if i not in head.pruned]
         keys = torch.stack([head.keys[i] for i in kept] + [k for k, _, _ in head.merged])
         values = torch.stack([head.values[i] for i in kept] + [v for _, v, _ in head.merged])
@@ -139,6 +151,7 @@ class Reference:
 
     def select(self, head, attention):
         method, n = self.method, len(head.keys)
+        head.sinks = head.received.softmax(-1)
         saliency = torch.tensor(head.to_image, dtype=torch.float64).softmax(0)  # Eq. 5
         scores = (attention**2).mean(0) + method.saliency_weight * saliency  # Eq. 4
         keep = math.ceil(Fraction(str(method.keep_ratio)) * n)

@@ -6,6 +6,7 @@ token: by a bias that a fused kernel applies, or by weights of its own.
 
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -23,10 +24,12 @@ from medvcd_sdk.engine.passes import (
     as_visible,
     for_last_queries,
 )
-from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.engine.weighing import Newest, alike, stacked, weigh
+from medvcd_sdk.errors import PluginError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.attention import Attention, Mix, PromptAttention, mix_with_bias
+from medvcd_sdk.plugin.attention import Attention, Bias, Mix, PromptAttention, mix_with_bias
 from medvcd_sdk.plugin.method import Method, Need
+from medvcd_sdk.store import map_tensors
 
 # The history is brought up to date at each refresh, and at least this often.
 _MOST_WAITING = 32
@@ -35,6 +38,10 @@ _MOST_WAITING = 32
 def spare_room(device: torch.device) -> int:
     """Room for keys grows in multiples of this. A compiled step attends over the empty ones too."""
     return 64 if device.type == "cpu" else 256
+
+
+def _no_memory(*_: object) -> Tensor:
+    raise PluginError("A method whose layers are renewed together has no `per_key` of its own.")
 
 
 class SteeredAttention:
@@ -61,11 +68,14 @@ class SteeredAttention:
         self._attends = [
             Need.ATTENTION in needs and method.steers_layer(s.layer) for s in self.sites
         ]
+        self._unfused = [each or {Need.ATTENTION, Need.BIAS} <= needs for each in self._attends]
+        self._keeps_history = Need.HISTORY in needs
+        self._reports = {Need.ATTENTION, Need.BRANCH} <= needs
         # Only a bias can do without each step's weights, and so let their history wait.
         waits = {Need.BIAS, Need.HISTORY} <= needs and Need.ATTENTION not in needs
         gaps = (step for step in range(1, _MOST_WAITING) if method.refreshes(step))
         self._room_to_wait = next(gaps, _MOST_WAITING) if waits and not method.search() else 1
-        self._waiting = self._refreshes = 0
+        self._waiting = self._renewals = 0
         self.capacity = real.shape[1]
         self.shared = Memory(other={} if active is None else {"active": active})
         """`real`, `visual` and `hidden` keys, and `active` rows unless all are."""
@@ -102,8 +112,9 @@ class SteeredAttention:
         waiting = self._waiting
         catches_up = refresh or waiting + 1 == self._room_to_wait
         self._waiting = 0 if catches_up else waiting + 1
-        self._refreshes += refresh
-        return {"refresh": refresh, "catches_up": catches_up, "waiting": waiting}
+        late = refresh and index > 0 and self.method.renews_together
+        self._renewals += refresh and not late
+        return {"refresh": refresh, "late": late, "catches_up": catches_up, "waiting": waiting}
 
     def reserve(self, capacity: int) -> None:
         """Have room for this many keys."""
@@ -211,7 +222,7 @@ class SteeredAttention:
             seen = torch.cat([seen, contrast], 2)
         wide = torch.promote_types(key.dtype, torch.float32)
         keys = Keys(mask, window, places, own, seen.unsqueeze(2), visual, wide)
-        if any(self._attends):
+        if any(self._unfused):
             keys.derived["bias"] = keys.bias  # Now, so that it counts as shared work.
         return keys
 
@@ -223,7 +234,7 @@ class SteeredAttention:
         return store[name][..., layer.keys.window]
 
     def _history(self, layer: Layer, group: int) -> History | None:
-        if Need.HISTORY not in self._needs:
+        if not self._keeps_history:
             return None
         gives = layer.keys.visual is not None and not self.sites[layer.site].cross
         to_image = self._per_key(layer, "to_image") if gives else None
@@ -267,70 +278,60 @@ class SteeredAttention:
 
     def _attend_newest(self, now: Pass, layer: Layer, query: Tensor) -> Tensor:
         """The output for the newest token and its contrast row, shaped like `query`."""
-        keys = layer.keys
-        unfused = self._attends[layer.site] or layer.softcap is not None
-        sums = now.catches_up and Need.HISTORY in self._needs
-        renews = now.refresh and Need.BIAS in self._needs
-        reports = isinstance(now, PromptPass) and {Need.ATTENTION, Need.BRANCH} <= self._needs
-        position_bias = layer.position_bias
+        keys, kept, position_bias = layer.keys, self.fused[layer.site], layer.position_bias
         if position_bias is not None:
             position_bias = for_last_queries(position_bias, keys.own, self.queries)
-        site, kept = self.sites[layer.site], self.fused[layer.site]
-        attend_fused = partial(fused.attend, now, layer, kept, self._refreshes, position_bias)
-        if self.lets_history_wait:
+        if self._room_to_wait > 1:
             query = keep_waiting(now, kept.other, query, self._room_to_wait)
-        if not (unfused or sums or renews or reports):
-            return attend_fused(query)
-        key = layer.key.to(keys.wide)
-        logits = layer.logits(query, key) + keys.bias
-        if position_bias is not None:
-            logits = logits + position_bias
-        weights = logits.softmax(-1)
-        if self.row and site.cross:
-            # With the whole image hidden the row reads nothing, not an even mix of it.
-            weights = weights * keys.seen
+        attend_fused = partial(fused.attend, now, layer, kept, self._renewals, position_bias, query)
+        unfused = self._unfused[layer.site] or layer.softcap is not None
+        if not (unfused or (now.catches_up and self._weighs(now))):
+            return attend_fused()
         history = self._history(layer, query.shape[2])
-        if history and sums and "queries" in kept.other and not isinstance(now, PromptPass):
-            history.add_waiting(now, layer._replace(key=key), kept.other["queries"], site.cross)
-        elif history and sums:
-            history.add(keys, weights[:, :, :, :1], keys.own.unsqueeze(0))
-        if isinstance(now, PromptPass) and reports:
-            now.last_attention.append(pad(weights[:, :, :, 0].mean((1, 2)), (keys.window.start, 0)))
+        newest = Newest(layer, query, position_bias, history, kept.other.get("queries"))
+        if now.late and not unfused:
+            now.renewed_late.append(newest)
+            return attend_fused()
         memory = self.layers[layer.site].other
         held = dict(memory) if now.in_place else {}
-        attention = Attention(
-            layer=site.layer,
-            cross=site.cross,
-            refresh=now.refresh,
-            logits=logits[:, :, :, 0],
-            weights=weights[:, :, :, 0],
-            contrast_logits=logits[:, :, :, 1] if self.row else None,
-            keys=key,
-            values=layer.value,
-            logits_for=partial(layer.logits, query[:, :, :, 0]),
-            position_bias=None if position_bias is None else position_bias[:, :, :, 0],
-            visible=keys.visible,
-            mask=keys.bias[:, :, :, 0],
-            own=keys.own,
-            visual=keys.visual,
-            received=history.received if history else None,
-            to_image=history.to_image if history else None,
-            per_key=partial(self._per_key, layer),
-            memory=memory,
-            handed_on=now.handed_on,
+        per_key = partial(self._per_key, layer)
+        weights, attention = weigh(now, self.sites[layer.site], newest, per_key, memory)
+        if isinstance(now, PromptPass) and self._reports:
+            now.last_attention.append(pad(attention.weights.mean((1, 2)), (keys.window.start, 0)))
+        if now.refresh and Need.BIAS in self._needs and not unfused:
+            self._keep_bias(now, newest, self.method.attention_bias(attention))
+        output = (
+            self._read(layer, weights, self._mix(layer, attention)) if unfused else attend_fused()
         )
-        if unfused:
-            output = self._read(layer, weights, self._mix(layer, attention))
-        else:
-            if renews:
-                capacity = key.shape[2] if site.cross else self.capacity
-                bias = self.method.attention_bias(attention)
-                fused.keep_bias(now, layer, kept, bias, query, capacity, self.where_active)
-            output = attend_fused(query)
         # Last, and by way of copies, since the method may have handed on what it held before.
         stored = {name: memory[name].clone() for name in held if memory[name] is not held[name]}
         memory.update({name: held[name].copy_(new) for name, new in stored.items()})
         return output
+
+    def _weighs(self, now: Pass) -> bool:
+        """Whether a pass that catches up needs the weights even of a layer that stays fused."""
+        return self._keeps_history or now.refresh or (isinstance(now, PromptPass) and self._reports)
+
+    def _keep_bias(self, now: Pass, newest: Newest, bias: Bias) -> None:
+        layer = newest.layer
+        capacity = layer.key.shape[2] if self.sites[layer.site].cross else self.capacity
+        kept = self.fused[layer.site]
+        fused.keep_bias(now, layer, kept, bias, newest.query, capacity, self.where_active)
+
+    def renew_together(self, now: Pass) -> None:
+        """After a pass that refreshes late: renew many layers' biases in one batch of operations."""
+        for group in alike(now.renewed_late):
+            whole, site = stacked(group), self.sites[group[0].layer.site]
+            with torch.autocast(whole.query.device.type, enabled=False):
+                bias = self.method.attention_bias(weigh(now, site, whole, _no_memory, {})[1])
+            rows = len(group[0].query)
+            for place, newest in enumerate(group):
+                own = itemgetter(slice(place * rows, (place + 1) * rows))
+                self._keep_bias(now, newest, Bias(own(bias.logits), map_tensors(own, bias.extra)))
+                for held, summed in zip(newest.history or (), whole.history or (), strict=True):
+                    if held is not None and summed is not None:
+                        held.copy_(own(summed))
+        self._renewals += now.late
 
     def _mix(self, layer: Layer, attention: Attention) -> Mix:
         if self._attends[layer.site]:

@@ -49,6 +49,8 @@ class Steps:
     def forward(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Scored]:
         """A whole step, as tensor operations. This is what `compile=True` compiles."""
         output, step = self.model.run(inputs, now, index)
+        if self.model.attention:
+            self.model.attention.renew_together(now)
         if self.branched:
             logits, contrast = step.logits.chunk(2)
             early = None if step.early is None else step.early.chunk(2)[0]

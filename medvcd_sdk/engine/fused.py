@@ -58,11 +58,11 @@ def attend(
     now: Pass,
     layer: Layer,
     memory: Memory,
-    refreshes: int,
+    renewals: int,
     position_bias: Tensor | None,
     query: Tensor,
 ) -> Tensor:
-    """The output for (batch, heads, group, 1 or 2, width) queries, after so many `refreshes`."""
+    """The output for (batch, heads, group, 1 or 2, width) queries, after so many `renewals`."""
     keys, key, value = layer.keys, layer.key, layer.value
     count, length, bias = extra_keys(memory), key.shape[2], memory.per_key.get("bias")
     if bias is not None and keys.window.start:
@@ -79,8 +79,8 @@ def attend(
     if bias is not None:
         mask = (mask + bias)[..., : count + length]
     if count:
-        key = now.prepend(key, memory.other["keys"], (layer.site, refreshes))
-        value = now.prepend(value, memory.other["values"], (layer.site, refreshes))
+        key = now.prepend(key, memory.other["keys"], (layer.site, renewals))
+        value = now.prepend(value, memory.other["values"], (layer.site, renewals))
     # The query heads that share a key become rows of one head, so that its keys are read once.
     output = scaled_dot_product_attention(
         query.flatten(2, 3), key, value, mask.flatten(2, 3), scale=layer.scaling

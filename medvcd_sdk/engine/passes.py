@@ -29,6 +29,8 @@ class Pass:
     length: int
     """The keys that a full-attention layer holds during the pass."""
     refresh: bool = False
+    late: bool = False
+    """Whether what this refresh makes applies only from the next pass."""
     catches_up: bool = True
     """Whether the history is brought up to date. If not, the newest query waits."""
     waiting: int | Tensor = 0
@@ -43,6 +45,7 @@ class Pass:
     # What the layers find, for each other and for whoever runs the pass.
     views: dict[Any, "Keys"] = field(default_factory=dict)
     handed_on: dict[str, Tensor] = field(default_factory=dict)
+    renewed_late: list[Any] = field(default_factory=list)
     early_states: list[Tensor] = field(default_factory=list)
     stopped_state: Tensor | None = None
     sites_run: int = 0

@@ -50,7 +50,8 @@ def attend_fused(
     if history:
         # With the image's indicator for values, attention yields each query's share on the image.
         # Its gradient by those values is each key's sum of weights, from the same fused kernel.
-        with torch.inference_mode(False), torch.enable_grad():
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with torch.inference_mode(False), torch.enable_grad(), one_thread:
             assert keys.visual is not None or history.to_image is None
             on = keys.visible if keys.visual is None else keys.visual
             indicator = torch.empty_like(key).copy_(on[..., :reach, None]).requires_grad_()

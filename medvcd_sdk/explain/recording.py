@@ -84,6 +84,10 @@ class _Recorder(Method):
         needs = frozenset({Need.ATTENTION}) | self.method.needs & _STEERING
         return needs | {Need.CONTRAST_ROW} if self.row else needs
 
+    @property
+    def renews_together(self) -> bool:
+        return self.method.renews_together
+
     def refreshes(self, step: int) -> bool:
         return self.method.refreshes(step)
 

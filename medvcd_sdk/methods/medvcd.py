@@ -83,6 +83,11 @@ class MedVCD(Method):
     def refreshes(self, step: int) -> bool:
         return Need.BIAS in self.needs and step % self.refresh_every == 0
 
+    @property
+    def renews_together(self) -> bool:
+        exact = self.refresh_every == 1 or self.calibrate_on == "logits"
+        return not exact and type(self).attention_bias is MedVCD.attention_bias
+
     def compiles_refresh(self, keys: int) -> bool:
         # A subclass's own code may read values.
         return (
@@ -126,7 +131,7 @@ class MedVCD(Method):
         )
         index, valid = least_salient(scores, attention.visible, attention.own, self.keep_ratio)
         pruned = index.unsqueeze(2).expand(-1, -1, logits.shape[2], -1)
-        logits.scatter_add_(-1, pruned, (valid.to(logits) * MASKED).unsqueeze(2).expand_as(pruned))
+        logits.scatter_add_(-1, pruned, (valid * MASKED).to(logits).unsqueeze(2).expand_as(pruned))
         return Bias(
             logits, self._merged(attention, scores, index, valid) if self.clusters else None
         )
@@ -139,7 +144,7 @@ class MedVCD(Method):
             rows_of(each, index).to(scores) for each in (attention.keys, attention.values)
         )
         members = density_peaks(keys, valid, self.clusters)
-        shares = merge_shares(members, scores.gather(-1, index).where(valid, 0))
+        shares = merge_shares(members, scores.gather(-1, index))
         bias = members.sum(-1, dtype=scores.dtype).log().clamp(min=MASKED).unsqueeze(2)
         keys, values = shares @ keys, shares @ values
         factor = calibration(0.0, self.beta) if self.calibrate_on == "logits" else 1

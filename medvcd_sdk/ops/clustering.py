@@ -1,5 +1,7 @@
 """Density-peak clustering with k nearest neighbours (DPC-kNN; Du et al. 2016)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,8 +15,9 @@ def rows_of(points: Tensor, index: Tensor) -> Tensor:
     return points.gather(-2, index.unsqueeze(-1).expand(*index.shape, points.shape[-1]))
 
 
-def _blocks(count: int) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
+def _by_block(count: int, compute: Callable[[slice], Tensor]) -> Tensor:
+    parts = [compute(slice(start, start + _BLOCK)) for start in range(0, count, _BLOCK)]
+    return torch.cat(parts, 1) if parts[1:] else parts[0]
 
 
 def _distances(some: Tensor, points: Tensor, norms: Tensor) -> Tensor:
@@ -22,34 +25,36 @@ def _distances(some: Tensor, points: Tensor, norms: Tensor) -> Tensor:
     return torch.baddbmm(norms.unsqueeze(1), some, points.mT, alpha=-2)
 
 
-def _norms(points: Tensor, valid: Tensor) -> Tensor:
-    """Squared norms. A point that is not valid is infinitely far from all."""
-    return points.square().sum(-1).where(valid, torch.inf)
+def squared_norms(points: Tensor, valid: Tensor) -> Tensor:
+    """Of (..., n, width) points. One that is not valid is infinitely far from all."""
+    return points.square().sum(-1).div_(valid).nan_to_num_(torch.inf, torch.inf)
 
 
-def densities(points: Tensor, valid: Tensor, neighbours: int) -> Tensor:
-    """Log-densities of (sets, n, width) points.
+def densities(points: Tensor, norms: Tensor, neighbours: int) -> Tensor:
+    """Log-densities of (sets, n, width) points, given their `squared_norms`.
 
     That is minus the mean squared distance to the nearest points, the point itself included.
     """
-    norms, count = _norms(points, valid), min(neighbours, points.shape[1])
-    nearest = [
-        _distances(points[:, block], points, norms).topk(count, largest=False).values
-        for block in _blocks(points.shape[1])
-    ]
-    total = (torch.cat(nearest, 1) + norms.unsqueeze(-1)).nan_to_num(posinf=0).sum(-1)
-    terms = valid.sum(-1, keepdim=True).clamp(max=count) * -points.shape[-1]
-    return (total / terms).where(valid, -torch.inf)
+    count = min(neighbours, points.shape[1])
+    nearest = _by_block(
+        points.shape[1],
+        lambda block: _distances(points[:, block], points, norms).topk(count, largest=False).values,
+    )
+    # A set may have fewer valid points than neighbours.
+    found = nearest < torch.inf
+    mean = nearest.nan_to_num_(posinf=0).sum(-1).div_(found.sum(-1)).add_(norms)
+    return mean.div_(-points.shape[-1])
 
 
 def _separations(points: Tensor, norms: Tensor) -> Tensor:
     """Each point's squared distance to the nearest one before it."""
-    nearest = []
-    for block in _blocks(points.shape[1]):
+
+    def nearest(block: slice) -> Tensor:
         distances = _distances(points[:, block], points[:, : block.stop], norms[:, : block.stop])
-        later = distances.new_full(distances.shape[1:], torch.inf).triu(block.start)
-        nearest.append(distances.add_(later).amin(-1))
-    return torch.cat(nearest, 1) + norms
+        later = distances.new_full(distances.shape[1:], torch.inf).triu_(block.start)
+        return distances.add_(later).amin(-1)
+
+    return _by_block(points.shape[1], nearest) + norms
 
 
 def density_peaks(
@@ -61,19 +66,20 @@ def density_peaks(
     point, not to noise, and densities stay logarithms, since large keys make them underflow.
     """
     *sets, count, width = points.shape
-    valid = valid.expand(*sets, count).reshape(-1, count)
     # Keys share a large offset, which would drown their differences in rounding.
-    points = (points - points[..., :1, :]).reshape(-1, count, width)
-    density, order = densities(points, valid, neighbours).sort(descending=True, stable=True)
-    ranked, counts = rows_of(points, order), valid.gather(1, order)
-    norms = _norms(ranked, counts)
-    separation = _separations(ranked, norms).clamp(min=torch.finfo(points.dtype).tiny)
-    peak = density.add(separation.log(), alpha=0.5).where(counts, -torch.inf)
+    points = points - points[..., :1, :]
+    norms, points = (
+        squared_norms(points, valid).reshape(-1, count),
+        points.reshape(-1, count, width),
+    )
+    density, order = densities(points, norms, neighbours).sort(descending=True, stable=True)
+    ranked, norms = rows_of(points, order), norms.gather(1, order)
+    separation = _separations(ranked, norms).clamp_(min=torch.finfo(points.dtype).tiny)
+    peak = density.add_(separation.log_(), alpha=0.5).nan_to_num_(-torch.inf, torch.inf, -torch.inf)
     centres = peak.argsort(descending=True, stable=True)[:, :clusters]
-    distances = _distances(points, rows_of(ranked, centres), norms.gather(1, centres))
-    labels = distances.min(-1).indices.where(valid, -1)
+    labels = _distances(points, rows_of(ranked, centres), norms.gather(1, centres)).argmin(-1)
     members = labels.unsqueeze(1) == torch.arange(clusters, device=points.device).unsqueeze(-1)
-    return members.view(*sets, clusters, count)
+    return members.view(*sets, clusters, count) & valid.unsqueeze(-2)
 
 
 def merge_shares(members: Tensor, weights: Tensor) -> Tensor:

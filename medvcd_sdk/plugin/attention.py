@@ -24,6 +24,8 @@ class Attention:
     """Whether this is cross-attention, whose keys are the image and not the text."""
     refresh: bool
     """Whether `Method.refreshes` chose this step."""
+    late: bool
+    """Whether a bias that is made at this refresh applies only from the next token."""
     logits: Tensor
     """Scaled and masked, in float32 or wider: (batch, heads, group, keys)."""
     weights: Tensor
@@ -112,14 +114,22 @@ def mix_with_bias(
     `logits` take the place of the attention's own, for a method that also rescales them.
     """
     held, memory = attention.per_key("bias", attention.logits.shape[2]), attention.memory
-    if attention.refresh:
+
+    def keep_renewed() -> None:
         bias = renew(attention)
         held.copy_(bias.logits)
         if bias.extra:
             memory.update({f"extra_{name}": part for name, part in bias.extra._asdict().items()})
+
+    if attention.refresh and not attention.late:
+        keep_renewed()
     logits = (attention.logits if logits is None else logits) + held
-    if "extra_keys" not in memory:
-        return Mix(logits.softmax(-1))
-    extra = attention.logits_for(memory["extra_keys"]) + memory["extra_bias"]
-    weights, count = torch.cat([logits, extra], -1).softmax(-1), logits.shape[-1]
-    return Mix(weights[..., :count], weights[..., count:] @ memory["extra_values"])
+    if "extra_keys" in memory:
+        extra = attention.logits_for(memory["extra_keys"]) + memory["extra_bias"]
+        weights, count = torch.cat([logits, extra], -1).softmax(-1), logits.shape[-1]
+        mix = Mix(weights[..., :count], weights[..., count:] @ memory["extra_values"])
+    else:
+        mix = Mix(logits.softmax(-1))
+    if attention.late:
+        keep_renewed()
+    return mix

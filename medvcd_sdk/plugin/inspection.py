@@ -22,10 +22,14 @@ def _signature(forward: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(forward)
 
 
+@cache
+def _names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
+
+
 def uses_attention_interface(module: nn.Module) -> bool:
     """Whether the module looks its attention function up in transformers' registry."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return "ALL_ATTENTION_FUNCTIONS" in _names(type(module).forward)
 
 
 def takes_cache(module: nn.Module) -> bool:

@@ -183,6 +183,15 @@ class Method:
         """Whether a bias is renewed, or `attend` does occasional work, after `step` new tokens."""
         return False
 
+    @property
+    def renews_together(self) -> bool:
+        """Whether each refresh but the first may wait until its token has passed every layer.
+
+        `attention_bias` then gets many layers at once, as further rows of the batch, which is far
+        quicker. It must treat all layers alike, keep no memory, and return a row for each row.
+        """
+        return False
+
     def compiles_refresh(self, keys: int) -> bool:
         """Whether that work reads no tensor's values, so that a GPU can record and replay it."""
         return False

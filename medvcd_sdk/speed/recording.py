@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.swaps import Place
@@ -14,6 +15,17 @@ from medvcd_sdk.swaps import Place
 # Each holds a cache of its own size on the GPU.
 _MOST_KEPT = 4
 _LARGEST_COPIED = 2**20
+
+
+class _NoReads(TorchFunctionMode):
+    """Raises before CUDA would. After CUDA's own error, the process could no longer sample."""
+
+    READS = ("__bool__", "__float__", "__index__", "__int__", "cpu", "item", "nonzero", "tolist")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self.READS and args[0].is_cuda:
+            raise RuntimeError(f"The step calls `{func.__name__}` on a tensor.")
+        return func(*args, **kwargs or {})
 
 
 class Recording:
@@ -40,6 +52,7 @@ class Recording:
             with (
                 torch.cuda.device(results[0].device),
                 torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"),
+                _NoReads(),
             ):
                 self._graphs[kind] = graph, step()  # Recording executes nothing.
         except RuntimeError as error:

@@ -216,6 +216,7 @@ class StaticSteps(Steps):
             slot=slot,
             length=self._layers[0].keys.shape[2] - self._front,
             refresh=refresh,
+            late=refresh and self.model.method.renews_together,
             catches_up=catches_up,
             waiting=waiting,
             in_place=True,

@@ -61,7 +61,8 @@ def test_every_method_gives_the_cpus_logits_uncompiled_and_recorded(method):
 def test_the_fused_kernels_sum_the_history_in_16_bits(dtype, padded):
     def history(model, inputs):
         (first, *_) = wrap(model).prefill(**inputs).medvcd_prompt_state.history
-        return {name: sums.float().cpu() for name, sums in first.per_key.items()}
+        real = inputs["attention_mask"][:, None, :-1]
+        return [first.per_key["received"].cpu(), (first.per_key["to_image"] * real).cpu()]
 
     model, inputs = tiny.llava(head_dim=64), ragged() if padded else tiny.prompt(300)
     expected, found = (

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from medvcd_sdk.ops.calibration import calibration, sink_weights
-from medvcd_sdk.ops.clustering import densities, density_peaks, merge_shares
+from medvcd_sdk.ops.clustering import densities, density_peaks, merge_shares, squared_norms
 from medvcd_sdk.ops.contrast import contrast, plausible, random_subset
 from medvcd_sdk.ops.selection import least_salient, share_of, vats_scores, visual_saliency
 from medvcd_sdk.speed.layers import product
@@ -29,9 +29,9 @@ def partition(labels):
 def test_the_worked_example_of_dpc_knn():
     points, valid = torch.tensor([[0, 0.1, 0.3, 2, 2.2, 2.7]]).T, torch.ones(6, dtype=torch.bool)
     density = [0.9672, 0.9835, 0.9576, 0.8381, 0.9079, 0.7814]
-    assert densities(points[None], valid[None], 3)[0].exp().tolist() == pytest.approx(
-        density, abs=1e-4
-    )
+    assert densities(points[None], squared_norms(points, valid)[None], 3)[
+        0
+    ].exp().tolist() == pytest.approx(density, abs=1e-4)
     assert density_peaks(points, valid, 2, 3).int().argmax(0).tolist() == [0, 0, 0, 1, 1, 1]
 
 

@@ -1,0 +1,105 @@
+"""Writes out the newest token's attention for a method to see: of one layer, or of many at once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from medvcd_sdk.engine.history import History
+from medvcd_sdk.engine.passes import Layer, Pass, PromptPass
+from medvcd_sdk.plugin.adapter import Site
+from medvcd_sdk.plugin.attention import Attention
+
+# Layers that are weighed together are copied, so only this much of their keys at a time.
+_MOST_STACKED_BYTES = 2**26
+
+
+class Newest(NamedTuple):
+    """One layer's inputs for the newest token and its contrast row."""
+
+    layer: Layer
+    query: Tensor
+    """(batch, heads, group, 1 or 2, width)."""
+    position_bias: Tensor | None
+    history: History | None
+    waiting: Tensor | None
+    """The queries that `keep_waiting` holds."""
+
+
+def weigh(
+    now: Pass, site: Site, newest: Newest, per_key: Callable[..., Tensor], memory: dict[str, Tensor]
+) -> tuple[Tensor, Attention]:
+    """Both queries' weights, and what a method sees of them. This brings the history up to date."""
+    layer, query, position_bias, history, waiting = newest
+    keys, key = layer.keys, layer.key.to(layer.keys.wide)
+    logits, has_row = layer.logits(query, key) + keys.bias, query.shape[3] > 1
+    if position_bias is not None:
+        logits = logits + position_bias
+    weights = logits.softmax(-1)
+    if has_row and site.cross:
+        # With the whole image hidden the row reads nothing, not an even mix of it.
+        weights = weights * keys.seen
+    if history and now.catches_up and waiting is not None and not isinstance(now, PromptPass):
+        history.add_waiting(now, layer._replace(key=key), waiting, site.cross)
+    elif history and now.catches_up:
+        history.add(keys, weights[:, :, :, :1], keys.own.unsqueeze(0))
+    return weights, Attention(
+        layer=site.layer,
+        cross=site.cross,
+        refresh=now.refresh,
+        late=now.late,
+        logits=logits[:, :, :, 0],
+        weights=weights[:, :, :, 0],
+        contrast_logits=logits[:, :, :, 1] if has_row else None,
+        keys=key,
+        values=layer.value,
+        logits_for=partial(layer.logits, query[:, :, :, 0]),
+        position_bias=None if position_bias is None else position_bias[:, :, :, 0],
+        visible=keys.visible,
+        mask=keys.bias[:, :, :, 0],
+        own=keys.own,
+        visual=keys.visual,
+        received=history.received if history else None,
+        to_image=history.to_image if history else None,
+        per_key=per_key,
+        memory=memory,
+        handed_on=now.handed_on,
+    )
+
+
+def alike(layers: Sequence[Newest]) -> Iterator[list[Newest]]:
+    """Groups of layers that have the same mask and shapes, and that fit in memory together."""
+    groups = defaultdict(list)
+    for each in layers:
+        layer = each.layer
+        shapes = each.query.shape, layer.value.shape, each.position_bias is None
+        groups[id(layer.keys), layer.scaling, shapes].append(each)
+    for group in groups.values():
+        size = max(1, _MOST_STACKED_BYTES // group[0].layer.key.nbytes)
+        yield from (group[start : start + size] for start in range(0, len(group), size))
+
+
+def stacked(group: Sequence[Newest]) -> Newest:
+    """Layers that are `alike`, as one whose batch has the rows of each in turn."""
+
+    def join(parts: Sequence[Any]) -> Any:
+        return None if parts[0] is None else torch.cat(list(parts))
+
+    layers, queries, position_biases, histories, waiting = zip(*group, strict=True)
+    keys, count = layers[0].keys, len(group)
+    keys = replace(
+        keys, seen=join([keys.seen] * count), visual=join([keys.visual] * count), derived={}
+    )
+    layer = layers[0]._replace(
+        keys=keys,
+        **{
+            n: join([getattr(each, n) for each in layers])
+            for n in ("key", "value", "position_bias")
+        },
+    )
+    history = histories[0] and History(*map(join, zip(*histories, strict=True)))
+    return Newest(layer, join(queries), join(position_biases), history, join(waiting))
