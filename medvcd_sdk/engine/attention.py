@@ -319,7 +319,7 @@ class SteeredAttention:
         fused.keep_bias(now, layer, kept, bias, newest.query, capacity, self.where_active)
 
     def renew_together(self, now: Pass) -> None:
-        """After a pass that refreshes late: renew many layers' biases in one batch of operations."""
+        """After a pass that refreshes late, renew the biases of many layers at once."""
         for group in alike(now.renewed_late):
             whole, site = stacked(group), self.sites[group[0].layer.site]
             with torch.autocast(whole.query.device.type, enabled=False):
