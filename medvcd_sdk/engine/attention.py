@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from medvcd_sdk.engine import fused, reading
+from medvcd_sdk.engine import fused, prompt_attention
 from medvcd_sdk.engine.history import History, keep_waiting
 from medvcd_sdk.engine.memory import Memory, resize, take_rows
 from medvcd_sdk.engine.passes import (
@@ -251,9 +251,11 @@ class SteeredAttention:
         unfused |= history is not None and query.device.type == "cpu"
         if count and (unfused or first is None or (first and keys.source is None)):
             steer = partial(self._steer_prompt, layer) if steers else None
-            parts.append(reading.attend_in_blocks(layer, prompt, first, real, history, steer))
+            parts.append(
+                prompt_attention.attend_in_blocks(layer, prompt, first, real, history, steer)
+            )
         elif count and first is not None:
-            parts.append(reading.attend_fused(layer, prompt, first, real, history))
+            parts.append(prompt_attention.attend_fused(layer, prompt, first, real, history))
         if history and not site.cross:
             sums = self.layers[layer.site].per_key
             now.history.append(

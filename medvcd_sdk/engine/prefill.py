@@ -13,7 +13,7 @@ from medvcd_sdk.engine.attention import SteeredAttention, spare_room
 from medvcd_sdk.engine.forward import SteeredModel
 from medvcd_sdk.engine.passes import PromptPass
 from medvcd_sdk.engine.plan import Plan
-from medvcd_sdk.engine.reading import sees_ahead
+from medvcd_sdk.engine.prompt_attention import sees_ahead
 from medvcd_sdk.engine.refusals import explaining_image_mismatch
 from medvcd_sdk.engine.tokens import media_of, prompt_ids, real_tokens
 from medvcd_sdk.errors import UnsupportedError

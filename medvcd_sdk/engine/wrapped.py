@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from medvcd_sdk.engine.dual import Similarities, decide, similarities
-from medvcd_sdk.engine.generation import Observer, Setup, adapter_for, generate, read_prompt
+from medvcd_sdk.engine.generation import Observer, generate
+from medvcd_sdk.engine.own_copy import Setup, adapter_for
 from medvcd_sdk.engine.plan import Speed
 from medvcd_sdk.engine.refusals import check_model
+from medvcd_sdk.engine.unsteered import read_prefix
 from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.hf.copying import WeightSharingCopy, core_of
 from medvcd_sdk.hf.encodings import EncodingCache
@@ -124,7 +126,7 @@ class Wrapped(nn.Module):
 
     def prefill(self, **inputs: Any) -> Any:
         """A `cache` for prompts that start with all but the last of these tokens."""
-        return read_prompt(self._setup(), inputs)
+        return read_prefix(self._setup(), inputs)
 
     def describe(self, **inputs: Any) -> str:
         """The adapter, what is hooked and which parts apply; given inputs, the visual tokens."""
