@@ -178,7 +178,7 @@ class SteeredAttention:
         keys = self._keys(now, site, key, attention_mask)
         scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
         layer = Layer(site, keys, key, value, scaling, softcap, position_bias)
-        query = query.unflatten(1, (heads, -1))
+        query = torch.unflatten(query, 1, (heads, -1))
         parts = self._attend_prompt(now, layer, query) if isinstance(now, PromptPass) else []
         parts.append(
             self._attend_newest(now, layer, query[:, :, :, -self.queries :] if parts else query)

@@ -85,4 +85,4 @@ def attend(
     output = scaled_dot_product_attention(
         query.flatten(2, 3), key, value, mask.flatten(2, 3), scale=layer.scaling
     )
-    return output.unflatten(2, query.shape[2:4])
+    return torch.unflatten(output, 2, query.shape[2:4])

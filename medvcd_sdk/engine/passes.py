@@ -138,6 +138,6 @@ class Layer(NamedTuple):
         """(batch, heads, ..., width) queries on (batch, heads, keys, width) keys."""
         # In 16 bits, an offset that all the logits share would round their differences away.
         wide = self.keys.wide
-        logits = (query.flatten(2, -2).to(wide) * self.scaling) @ key.to(wide).mT
-        logits = logits.unflatten(2, query.shape[2:-1])
+        logits: Tensor = (query.flatten(2, -2).to(wide) * self.scaling) @ key.to(wide).mT
+        logits = torch.unflatten(logits, 2, query.shape[2:-1])
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap

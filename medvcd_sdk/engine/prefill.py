@@ -96,7 +96,7 @@ def prefill(
         def spread(tensor: Tensor) -> Tensor:
             if not tensor.ndim or len(tensor) % prompts:
                 return tensor
-            return tensor.unflatten(0, (prompts, -1))[rows.to(tensor.device)].flatten(0, 1)
+            return torch.unflatten(tensor, 0, (prompts, -1))[rows.to(tensor.device)].flatten(0, 1)
 
         cache.reorder_cache(rows)
         if attention:

@@ -64,7 +64,7 @@ def attend_fused(
         if history.to_image is not None:
             given = shares.detach()[..., 0].unflatten(1, (heads, group))
             torch.mean(given, 2, dtype=keys.wide, out=history.to_image[..., first : first + count])
-    return attend(query, key, for_each_head(layer.value)).unflatten(1, (heads, group))
+    return torch.unflatten(attend(query, key, for_each_head(layer.value)), 1, (heads, group))
 
 
 def attend_in_blocks(

@@ -51,7 +51,7 @@ class WeightSharingCopy:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         # Hooks form reference cycles, which would hold tensors until a full collection.
         for _, copied in self._pairs.values():
             vars(copied).clear()

@@ -116,10 +116,15 @@ class PreparedCall:
         loop: Callable[..., Any] | None = None,
     ) -> Any:
         """Run `loop`, or transformers' own, from the prompt's output on."""
+
+        def reorder_cache(cache: Any, rows: Tensor) -> Any:
+            reorder(rows)
+            return cache
+
         generator = self.generator
         self._divert(forward)
         generator._prefill = lambda *_, **__: first_output
-        generator._reorder_cache = lambda cache, rows: reorder(rows) or cache
+        generator._reorder_cache = reorder_cache
         stock = (
             type(generator)._beam_search if self.config.num_beams > 1 else type(generator)._sample
         )

@@ -51,7 +51,8 @@ class GrowingLayer(DynamicLayer):
 
     def __init__(self, layer: DynamicLayer, fronts: Fronts) -> None:
         super().__init__()
-        vars(self).update(vars(layer))
+        self.is_initialized, self.device = True, layer.keys.device
+        self.keys, self.values = layer.keys, layer.values
         self._fronts = fronts
         self._buffers: list[Tensor] = []
         self._versions: dict[int, object] = {}

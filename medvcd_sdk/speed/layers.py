@@ -58,9 +58,9 @@ def product(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 @cache
-def _is_llamas_norm(kind: Any) -> bool:
+def _is_llamas_norm(forward: Any) -> bool:
     """transformers copies this norm into most decoders, under another name in each."""
-    ours, theirs = getattr(kind.forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    ours, theirs = getattr(forward, "__code__", None), LlamaRMSNorm.forward.__code__
     parts = ("co_code", "co_names", "co_consts")
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in parts)
 
@@ -80,7 +80,7 @@ def quicken_layers(model: nn.Module) -> None:
             continue
         if is_plain_linear(module) and not is_native(module.weight.dtype):
             module.forward = partial(product, module)
-        elif _is_llamas_norm(type(module)) and module.weight.dtype != torch.float64:
+        elif _is_llamas_norm(type(module).forward) and module.weight.dtype != torch.float64:
             module.forward = partial(_fused_norm, module)
 
 
