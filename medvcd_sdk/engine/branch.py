@@ -1,6 +1,6 @@
 """A changed prompt with its own cache, decoded as extra rows of the same batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from medvcd_sdk.engine.tokens import keep_tokens, map_tokens, media_of, real_tokens
-from medvcd_sdk.errors import InputError, UnsupportedError
+from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Branch
 
@@ -45,12 +45,20 @@ def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> d
         # The masked slots must not hold image placeholders either.
         ids = inputs["input_ids"]
         inputs["input_ids"] = ids.where(inputs["attention_mask"].bool(), ids[:, -1:])
-    return _with_inserted(adapter, inputs, branch.insert) if branch.insert else inputs
+    return _with_inserted(adapter, inputs, branch) if branch.insert else inputs
 
 
-def _with_inserted(adapter: Adapter, inputs: dict[str, Any], ids: Sequence[int]) -> dict[str, Any]:
-    """`ids` go after each row's last visual token, and are otherwise like its last token."""
+def _with_inserted(adapter: Adapter, inputs: dict[str, Any], branch: Branch) -> dict[str, Any]:
+    """The new ids go after each row's last image, and are otherwise like its last token."""
+    ids, prompt = branch.insert, inputs["input_ids"]
+    if max(ids) >= (size := adapter.model.config.get_text_config(decoder=True).vocab_size):
+        raise OptionError(
+            f"The method's text holds token {max(ids)}, past the model's {size} tokens. "
+            "Take the ids from its own tokenizer."
+        )
     visual, count = adapter.visual_tokens(inputs), len(ids)
+    closing = torch.isin(prompt, prompt.new_tensor(branch.markers)).to(visual.device)
+    visual = visual | (closing & pad(visual, (1, -1)))
     places = torch.arange(visual.shape[1] + count, device=visual.device)
     # A row without an image gets them before its last token.
     start = (places[:-count] + 1).where(visual, 0).amax(1).where(visual.any(1), visual.shape[1] - 1)

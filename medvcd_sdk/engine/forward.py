@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from medvcd_sdk.engine.attention import SteeredAttention
 from medvcd_sdk.engine.passes import Pass, PromptPass
@@ -15,7 +17,8 @@ from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.hf.loop import Kwargs
 from medvcd_sdk.hf.routing import use_dense_masks
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need, States, Step
+from medvcd_sdk.plugin.attention import HIDDEN_FROM_CONTRAST
+from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need, Shortcut, States, Step
 
 Args = tuple[Any, ...]
 STUDIED = "studied "
@@ -76,6 +79,8 @@ class SteeredModel:
         attention: SteeredAttention | None,
         studied: Mapping[str, Tensor],
     ) -> None:
+        layers = adapter.layers if method.needs else []
+        method = method.at_depth(len(layers))
         self.adapter, self.method, self.generator = adapter, method, generator
         self.attention = attention
         self.row = attention.row if attention else None
@@ -88,9 +93,11 @@ class SteeredModel:
             f"{self.prefix}position_ids" in inspect.signature(self._forward).parameters
         )
         self._now = Pass(slot=0, length=0)
-        self._positioned = False
-        layers = adapter.layers if method.needs else []
+        self._positioned, self._rows = False, 0
+        self._studied: dict[torch.device, dict[str, Tensor]] = {}
+        """What the method studied, on each device that this pass has reached."""
         if attention:
+            attention.method = method
             use_dense_masks(adapter.model, adapter.decoder)
             for index, site in enumerate(adapter.sites):
                 adapter.tap(site.module, partial(self._attend, index))
@@ -98,11 +105,14 @@ class SteeredModel:
             attention.shared.other.update({STUDIED + name: t for name, t in studied.items()})
         if Need.HIDDEN_STATES in method.needs:
             for index, layer in enumerate(layers):
-                on_output(layer, partial(self._edit_states, index))
+                edited = adapter.part(index, "MLP") if method.edits_mlp else layer
+                on_output(edited, partial(self._edit_states, index))
         if self.row:
             for mixer in adapter.mixers:
                 mixer.forward = partial(_without_contrast_row, mixer.forward)
             self._stop_early(self.row.stop_layer)
+            if self.row.shortcut:
+                self._take_shortcut(self.row.shortcut)
         if Need.EARLY_LOGITS in method.needs:
             for index in sorted(method.early_layers(len(layers))):
                 _on_input(layers[index], lambda h: self._now.early_states.append(self._own(h)))
@@ -121,11 +131,14 @@ class SteeredModel:
             Need.PROMPT_ATTENTION,
         }:
             inputs = self.adapter.reading_every_token(inputs)
-        self._now = now
+        self._now, self._studied, self._rows = now, {}, self.tokens(inputs).shape[0]
+        per_key = self.attention.shared.per_key if self.attention else {}
+        held = dict(per_key)
         try:
             output = self._forward(**inputs)
         finally:
             self._now = Pass(slot=0, length=0)
+            per_key.update(held)  # What `_hide` hid was for this pass alone.
         if self.method.needs & ATTENTION_NEEDS and not now.sites_run:
             raise UnsupportedError(
                 "The model ran without calling its attention modules, so the method cannot apply. "
@@ -142,7 +155,21 @@ class SteeredModel:
 
     def _attend(self, site: int, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         assert self.attention
-        return self.attention.attend(self._now, site, *args, **kwargs)
+        output = self.attention.attend(self._now, site, *args, **kwargs)
+        keys = self._now.handed_on.pop(HIDDEN_FROM_CONTRAST, None)
+        if self.row and keys is not None:
+            self._hide(keys)
+        return output
+
+    def _hide(self, keys: Tensor) -> None:
+        """Have the later layers make their masks anew, without `keys` for the contrast row."""
+        assert self.attention
+        now, per_key = self._now, self.attention.shared.per_key
+        hidden = per_key["hidden"]
+        around = now.length - keys.shape[1], hidden.shape[1] - now.length
+        per_key["hidden"] = hidden | pad(keys, around).to(hidden.device)
+        now.views.clear()
+        now.shared_work = nullcontext  # These masks cannot be made ahead of the layers.
 
     def _own(self, hidden: Tensor) -> Tensor:
         return hidden[:, -2 if self.row else -1]
@@ -161,9 +188,15 @@ class SteeredModel:
 
     def _edit_states(self, layer: int, hidden: Tensor) -> Tensor:
         assert self.attention
-        held = self.attention.shared.other.items()
-        studied = {n[len(STUDIED) :]: t.to(hidden.device) for n, t in held if n.startswith(STUDIED)}
-        edited = self.method.edit_states(States(layer, hidden, studied))
+        if hidden.ndim == 2:  # OPT's MLP takes the tokens of all rows as one list.
+            return self._edit_states(layer, hidden.unflatten(0, (self._rows, -1))).flatten(0, 1)
+        if (device := hidden.device) not in self._studied:
+            self._studied[device] = {
+                name.removeprefix(STUDIED): tensor.to(device)
+                for name, tensor in self.attention.shared.other.items()
+                if name.startswith(STUDIED)
+            }
+        edited = self.method.edit_states(States(layer, hidden, self._studied[device]))
         return (
             hidden if edited is hidden else self.attention.where_active(edited.to(hidden), hidden)
         )
@@ -200,6 +233,25 @@ class SteeredModel:
         if stop_layer:
             _on_input(layers[stop_layer], capture)
         on_output(layers[-1], swap)
+
+    def _take_shortcut(self, shortcut: Shortcut) -> None:
+        last, sites = len(self.adapter.layers) - 1, {s.layer: s.module for s in self.adapter.sites}
+        norm = self.adapter.part(last, "input norm")
+
+        def capture(output: Tensor) -> Tensor:
+            self._now.stopped_state = output[..., -1:, :]
+            return output
+
+        def swap(output: Tensor) -> Tensor:
+            assert self._now.stopped_state is not None
+            return _replace_last(output, norm(self._now.stopped_state.to(output)))
+
+        on_output(sites[shortcut.layer], capture)
+        _on_input(
+            self.adapter.layers[last],
+            lambda hidden: _replace_last(hidden, shortcut.residual * hidden[..., -2:-1, :]),
+        )
+        on_output(sites[last], swap)
 
     def _with_contrast_row(self, inputs: Kwargs, now: Pass) -> Kwargs:
         positions = f"{self.prefix}position_ids"

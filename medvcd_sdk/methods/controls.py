@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from medvcd_sdk.errors import OptionError
+from medvcd_sdk.methods.settings import whole_numbers
 from medvcd_sdk.plugin.method import Method, Step
 
 
@@ -42,9 +43,7 @@ class YesBias(Method):
         self.require("bias", -100, 100)
         if not isinstance(self.word, str) or not self.word.strip():
             raise OptionError(f"word={self.word!r} is not a word, such as 'yes'.")
-        ids = self.token_ids
-        if not isinstance(ids, Sequence) or not all(type(i) is int and i >= 0 for i in ids):
-            raise OptionError(f"token_ids={ids!r} is not a list of token ids.")
+        ids = whole_numbers(self, "token_ids", "a list of token ids")
         object.__setattr__(self, "token_ids", tuple(sorted(set(ids))))
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
@@ -76,5 +75,7 @@ class YesBias(Method):
                 "Take them from its own tokenizer."
             )
         logits = step.logits.clone()
-        logits[:, list(self.token_ids)] += self.bias
+        # One at a time: a list of indices would be copied from the host, which no GPU can record.
+        for token in self.token_ids:
+            logits[:, token].add_(self.bias)
         return logits

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,10 @@ Attend = Callable[..., tuple[Tensor, None]]
 
 _IN_PROMPT = (Need.IMAGE_IN_PROMPT, Need.PROMPT_ATTENTION, Need.REVIEW)
 _FINAL_NORM = re.compile(r"(final_|embedding_)?(layer_?)?norm|ln_f")
+_PARTS = {
+    "MLP": ("mlp", "feed_forward", "ffn", "block_sparse_moe", "fc2"),
+    "input norm": ("input_layernorm", "attention_norm", "ln_1", "self_attn_layer_norm"),
+}
 _CROSS = re.compile(r"cross_?at|encoder_(decoder_)?at|encdec", re.IGNORECASE)
 
 
@@ -122,6 +126,8 @@ class Adapter(ABC):
             return "its image enters through cross-attention"
         if need in (Need.REWIND, Need.REVIEW) and self.mixers:
             return "its recurrent layers cannot be rewound"
+        if need is Need.EVERY_LAYER and self.mixers:
+            return "some of its layers are recurrent, and have no attention"
         config = self.model.config
         if need is Need.REVIEW and (reason := self._no_side_questions):
             return reason
@@ -181,6 +187,8 @@ class Adapter(ABC):
         for path, module in reversed(list(self.decoder.named_modules())):
             if id(module) not in within and _FINAL_NORM.fullmatch(path.rpartition(".")[2]):
                 return module  # type: ignore[no-any-return]
+        if hasattr(self.layers[-1], "final_layer_norm"):
+            return nn.Identity()  # In BART, every layer ends with a norm of its own.
         raise UnsupportedError(
             f"{type(self.model).__name__} has no final norm under a usual name. "
             "Give its adapter a `final_norm` property."
@@ -198,6 +206,16 @@ class Adapter(ABC):
             )
         longest = max(cached, key=len)
         return list(longest)
+
+    def part(self, layer: int, kind: Literal["MLP", "input norm"]) -> nn.Module:
+        """A layer's MLP, or the norm before its attention."""
+        for name, module in self.layers[layer].named_children():
+            if name in _PARTS[kind]:
+                return module
+        raise UnsupportedError(
+            f"Layer {layer} of {type(self.model).__name__} has no {kind} under a usual name. "
+            "If it has one, give its adapter a `part` method."
+        )
 
     @cached_property
     def sites(self) -> Sequence[Site]:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+HIDDEN_FROM_CONTRAST = "hidden from the contrast row"
+"""The name under which `Attention.hide_from_contrast` hands its keys on to the engine."""
+
 
 @dataclass(slots=True)
 class Attention:
@@ -61,6 +64,13 @@ class Attention:
     """Other batch-first tensors to keep for this layer. Both kinds follow their beam."""
     handed_on: dict[str, Tensor]
     """Tensors that one layer leaves for the later layers of the same step."""
+
+    def hide_from_contrast(self, keys: Tensor) -> None:
+        """Hide these keys, (batch, keys) bool, from the contrast row in this step's later layers.
+
+        Those layers need no `attend` for it, so they can stay fused. Not for cross-attention.
+        """
+        self.handed_on[HIDDEN_FROM_CONTRAST] = keys
 
 
 class Mix(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral, Real
@@ -26,6 +27,7 @@ class Need(Enum):
     ATTENTION = "each new token's attention"
     BIAS = "a bias on each new token's attention"
     PROMPT_ATTENTION = "the attention of the prompt's tokens"
+    EVERY_LAYER = "attention in every layer"
     HISTORY = "the attention of earlier tokens"
     CONTRAST_ROW = "a contrast row"
     BRANCH = "a branch with its own cache"
@@ -56,6 +58,15 @@ HOOKS = {
 """The hooks that run only if `needs` has their need."""
 
 
+class Shortcut(NamedTuple):
+    """Takes the contrast row from one layer's attention straight to the last layer."""
+
+    layer: int
+    """This attention's output, through the last layer's input norm, replaces that layer's own."""
+    residual: float = 1.0
+    """It is added to this multiple of the newest token's state, as that enters the last layer."""
+
+
 @dataclass(frozen=True)
 class ContrastRow:
     """A second query for the newest token, in the same pass and on the same cache."""
@@ -64,6 +75,8 @@ class ContrastRow:
     """From the visual keys, (batch, keys) bool, to those of them that the row may not see."""
     stop_layer: int | None = None
     """Read its logits after this many layers; 0 reads the mean of the embeddings it may see."""
+    shortcut: Shortcut | None = None
+    """Takes Need.EVERY_LAYER."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Branch:
-    """A changed prompt that rides along as extra batch rows. Set one field."""
+    """A changed prompt that rides along as extra batch rows. Make one kind of change."""
 
     distort: Callable[[Tensor], Tensor] | None = None
     """Applied to the normalised pixels of each image or tile. Takes Need.PIXELS; the other
@@ -91,6 +104,8 @@ class Branch:
     """Leave the visual tokens out."""
     insert: Sequence[int] = ()
     """Token ids to put between the image and the text that follows it."""
+    markers: Sequence[int] = ()
+    """The ids of tokens that may close an image. `insert` goes after such a token."""
 
 
 class Reading(NamedTuple):
@@ -103,7 +118,7 @@ class Reading(NamedTuple):
 
 
 class States(NamedTuple):
-    """The hidden states that leave one layer."""
+    """The hidden states that leave one layer or, with `Method.edits_mlp`, its MLP."""
 
     layer: int
     hidden: Tensor
@@ -144,8 +159,20 @@ class Method:
     """What users call it."""
     generation_defaults: ClassVar[Mapping[str, Any]] = {}
     """Arguments of `generate` that apply unless the call says otherwise."""
-    norms_early_logits: ClassVar[bool] = False
-    """Whether early states pass the decoder's final norm on their way to the head."""
+    measures_image: ClassVar[bool] = True
+    """Whether its contrast differs by what it sees of the image, and so gives image dependence."""
+    depth: ClassVar[int] = 0
+    """How many layers the decoder has. During a call it is set, by `at_depth`."""
+
+    @property
+    def norms_early_logits(self) -> bool:
+        """Whether early states pass the decoder's final norm on their way to the head."""
+        return False
+
+    @property
+    def edits_mlp(self) -> bool:
+        """Whether `edit_states` is shown the output of each layer's MLP, and not the layer's."""
+        return False
 
     @property
     def needs(self) -> frozenset[Need]:
@@ -167,6 +194,12 @@ class Method:
     def parts(self) -> Sequence[str]:
         """The names of the parts that these settings leave on."""
         return [self.name] if self.needs else []
+
+    def at_depth(self, depth: int) -> Self:
+        """A copy that knows its decoder's `depth`."""
+        fitted = copy(self)
+        vars(fitted)["depth"] = depth
+        return fitted
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """This method, with any settings that name words resolved to token ids."""
@@ -243,7 +276,7 @@ class Method:
         return {}
 
     def edit_states(self, states: States) -> Tensor:
-        """Return the states that the next layer receives. Called with Need.HIDDEN_STATES."""
+        """Return the states to use in place of these. Called with Need.HIDDEN_STATES."""
         raise NotImplementedError
 
     def reviewer(self, examination: Examination) -> Reviewer:

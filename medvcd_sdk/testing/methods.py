@@ -94,6 +94,8 @@ def _watched(method: Method) -> Method:
 
 def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
     method, state = wrapped.method, torch.get_rng_state()
+    if method.needs:
+        method = method.at_depth(len(wrapped.adapter.layers))
     steps: list[Step] = []
     watched = type(wrapped)(wrapped.unwrapped, _watched(method), wrapped.adapter)
     first = run(watched, prompt, output_scores=True, on_step=lambda step, _: steps.append(step))
@@ -106,7 +108,7 @@ def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
             ),
             f"the branch of {method.name} gives the same logits as the prompt",
         )
-    second = run(wrapped, prompt)
+    second = run(type(wrapped)(wrapped.unwrapped, method, wrapped.adapter), prompt)
     expect(torch.equal(state, torch.get_rng_state()), "it draws on the global random generator")
     expect(torch.equal(first.logits, second.logits), "the same call gave two answers")
     search = {**method.generation_defaults, "do_sample": False}
@@ -119,18 +121,48 @@ def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
         expect(not same, f"{method.name} leaves every score as it was")
     else:
         expect(same, f"{method.name} changes the scores, though its `needs` are empty")
+    # A method that only cuts tokens off, searches or reviews need not move the others' odds.
+    if method.needs - {Need.LOGITS} and not method.search() and Need.REVIEW not in method.needs:
+        expect(
+            _moves_the_odds(first, bare, wrapped.dtype),
+            f"among the tokens that it keeps, {method.name} changes the odds by no more than "
+            f"{wrapped.dtype} rounds them. Early logits may need `norms_early_logits`; a mild "
+            "method may need a model in float32 to show",
+        )
+
+
+def _moves_the_odds(ours: Any, bare: Any, dtype: torch.dtype) -> bool:
+    """Whether two runs differ by more than rounding, a common shift and the tokens that one drops.
+
+    Only steps with the same past count, since rounding alone can tip a tie and part two answers.
+    """
+    steps = ours.logits.shape[1]
+    agreeing = int((ours.sequences == bare.sequences)[0, -steps:].cumprod(0).sum())
+    for scored, plain in zip(ours.logits[0, : agreeing + 1], bare.logits[0], strict=False):
+        kept = (scored.softmax(-1) > 0) & (plain > probes.BANNED)
+        change = (scored - plain).where(kept, torch.nan)
+        moved = (change - change.nanmean()).nan_to_num()
+        # Both runs round, so allow twice what one does.
+        if not probes.close(plain + moved / 2, plain, dtype):
+            return True
+    return False
 
 
 def _tiny_llava() -> tuple[nn.Module, dict[str, Any]]:
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
     config = LlavaConfig(
-        text_config=shape | {"num_hidden_layers": 6, "vocab_size": 64, "initializer_range": 0.25},
+        text_config=shape | {"num_hidden_layers": 6, "vocab_size": 2048, "initializer_range": 0.25},
         vision_config=shape | {"num_hidden_layers": 2, "image_size": 32, "patch_size": 8},
         image_token_index=3,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model, pixels = LlavaForConditionalGeneration(config).eval(), torch.randn(1, 3, 32, 32)
+        # As in trained models, states that skip the final norm are large, and favour other tokens.
+        nn.init.constant_(model.model.language_model.norm.weight, -1)
+        for layer in model.model.language_model.layers:
+            layer.self_attn.o_proj.weight.data *= 10
+            layer.mlp.down_proj.weight.data *= 10
     return model, {
         "input_ids": torch.tensor([[1, *[3] * 16, *range(10, 18)]]),
         "pixel_values": pixels,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import tiny
 import torch
+from engine.test_compiled import assert_same_as_uncompiled, interpreted
 
 from medvcd_sdk import Method, wrap
 from medvcd_sdk.errors import PluginError
@@ -177,6 +178,33 @@ def test_early_logits_may_pass_the_final_norm(model):
     state = model(**tiny.prompt(), output_hidden_states=True).hidden_states[1][:, -1]
     expected = model.lm_head(model.model.language_model.norm(state))
     assert_close(steps_of(model, Normed, tiny.prompt())[0][0].early[:, 0], expected)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_keys_hidden_from_the_contrast_row_equal_the_same_steering_by_weights(window):
+    class ByHand(SteeredRow):
+        def attend(self, attention):
+            attention.handed_on.clear()
+            return super().attend(attention) if attention.layer else Mix(attention.weights)
+
+    class Fused(SteeredRow):
+        def steers_layer(self, layer):
+            return layer == 0
+
+        def attend(self, attention):
+            attention.hide_from_contrast(attention.visual[:, 0])
+            return Mix(attention.weights)
+
+    model, inputs = tiny.llava(model_type="mistral", sliding_window=window), tiny.prompt()
+    found, expected = (run(wrap(model, m), inputs, num_beams=2) for m in (Fused, ByHand))
+    assert_close(found.logits, expected.logits)
+
+
+@pytest.mark.parametrize("name", ["icd", "sid", "deco", "vaf", "vista", "only", "yes-bias"])
+def test_the_methods_that_use_these_hooks_compile(model, name):
+    options = {"token_ids": [50, 51]} if name in ("icd", "yes-bias") else {}
+    wrapped = interpreted(model, name, **options)
+    assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=4, atol=2e-4, num_beams=4)
 
 
 class Undeclared(ByWeights):

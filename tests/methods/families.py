@@ -33,6 +33,9 @@ BASELINES = [
     make_method("pai", start_layer=1),
     make_method("cutoff"),
     make_method("yes-bias", token_ids=[20]),
+    make_method("icd", token_ids=[20, 21, 22]),
+    make_method("sid", start_layer=1),
+    *map(make_method, ("deco", "vaf", "vista", "only")),
 ]
 PUBLISHED = {
     "LLaVA-Med 1.0": original_layouts.write_llava_med_v1,

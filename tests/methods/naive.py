@@ -39,6 +39,21 @@ def cut(scores, logits):
     return scores.masked_fill(logits.softmax(-1) < 0.1 * logits.softmax(-1).max(), -math.inf)
 
 
+def attending(model, weigh):
+    """A copy whose attention weights are `weigh(layer, logits, mask)`."""
+
+    def attention(module, query, key, value, mask, scaling, **_):
+        key, value = (x.repeat_interleave(module.num_key_value_groups, 1) for x in (key, value))
+        weights = weigh(module.layer_idx, query @ key.mT * scaling, mask)
+        return (weights @ value).transpose(1, 2), None
+
+    AttentionInterface.register("naive", attention)
+    AttentionMaskInterface.register("naive", eager_mask)
+    copied = deepcopy(model)
+    copied.set_attn_implementation({"text_config": "naive"})
+    return copied
+
+
 def vcd(model, prompt, answer):
     inputs = extended(prompt, answer)
     betas = [1e-5 + (0.005 - 1e-5) / (1 + math.exp(6 - 12 * s / 999)) for s in range(501)]
@@ -104,21 +119,107 @@ def pai(model, prompt, answer):
     inputs = extended(prompt, answer)
     image, first = inputs["input_ids"][0] == tiny.IMAGE, prompt["input_ids"].shape[1] - 1
 
-    def attention(module, query, key, value, mask, scaling, **_):
-        key, value = (x.repeat_interleave(module.num_key_value_groups, 1) for x in (key, value))
-        logits = query @ key.mT * scaling
-        if module.layer_idx >= 2:
+    def weigh(layer, logits, mask):
+        if layer >= 2:
             # Each of these rows was once the newest, and its boost lives on in the cache.
             logits[:, :, first:, image] += 0.2 * logits[:, :, first:, image].abs()
-        return ((logits + mask).softmax(-1) @ value).transpose(1, 2), None
+        return (logits + mask).softmax(-1)
 
-    AttentionInterface.register("naive_pai", attention)
-    AttentionMaskInterface.register("naive_pai", eager_mask)
-    boosted = deepcopy(model)
-    boosted.set_attn_implementation({"text_config": "naive_pai"})
-    z = last_logits(boosted, **inputs).log_softmax(-1)
+    z = last_logits(attending(model, weigh), **inputs).log_softmax(-1)
     u = without_image(model, inputs).log_softmax(-1)
     return cut(u + 1.1 * (z - u), z)
+
+
+def icd(model, prompt, answer):
+    inputs = extended(prompt, answer)
+    ids, end = inputs["input_ids"], 2 + tiny.VISUAL_TOKENS + 1  # Token 7 closes the image.
+    disturbed = torch.cat([ids[:, :end], torch.tensor([[50, 51]]), ids[:, end:]], 1)
+    z = last_logits(model, **inputs)
+    return cut(2 * z - last_logits(model, **inputs | {"input_ids": disturbed}), z)
+
+
+def sid(model, prompt, answer):
+    inputs, hidden = extended(prompt, answer), []
+    image = (inputs["input_ids"][0] == tiny.IMAGE).nonzero().flatten()
+
+    def weigh(layer, logits, mask):
+        logits[:, :, -1, hidden] = -math.inf
+        weights = (logits + mask).softmax(-1)
+        if layer == 1:  # 100 of 576 are 3 of 16.
+            hidden.extend(image[weights[0, :, -1, image].mean(0).argsort()[3:]].tolist())
+        return weights
+
+    z = last_logits(model, **inputs)
+    return cut(1.5 * z - 0.5 * last_logits(attending(model, weigh), **inputs), z)
+
+
+def deco(model, prompt, answer):
+    output = model(**extended(prompt, answer), output_hidden_states=True)
+    z, candidates = output.logits[0, -1], []
+    for token in z.argsort(descending=True)[:20].tolist():
+        if z.softmax(-1)[candidates].sum() < 0.9:
+            candidates.append(token)
+    norm = model.model.language_model.norm
+    early = [model.lm_head(norm(output.hidden_states[j][0, -1])) for j in (1, 2)]
+    anchor = max(early, key=lambda u: u.softmax(-1)[candidates].max())
+    scores = z + 0.6 * anchor.softmax(-1)[candidates].max() * anchor
+    return torch.stack([s if t in candidates else s - 1000 for t, s in enumerate(scores)])
+
+
+def vaf(model, prompt, answer):
+    start, end = 2, 2 + tiny.VISUAL_TOKENS
+
+    def weigh(layer, logits, mask):
+        if layer == 2:  # Of six, as 9 to 14 are of 32.
+            logits[:, :, end:, start:end] *= 1.15
+            logits[:, :, end:, :start] *= 0.95
+        return (logits + mask).softmax(-1)
+
+    return last_logits(attending(model, weigh), **extended(prompt, answer))
+
+
+def vista(model, prompt, answer):
+    model, read, ids = deepcopy(model), [], prompt["input_ids"]
+    decoder = model.model.language_model
+    for layer in decoder.layers:
+        layer.register_forward_hook(lambda _, __, out: read.append(out[0, -1]))
+    model(**prompt)
+    model(ids[ids != tiny.IMAGE][None])
+
+    def steer(x, v):
+        gain = 1 + torch.cosine_similarity(x, -v, dim=-1).clamp(min=0).unsqueeze(-1)
+        size = x.norm(dim=-1, keepdim=True)
+        y = x / size + 0.17 * gain * v / v.norm()
+        return y / y.norm(dim=-1, keepdim=True) * size
+
+    for layer, seeing, blind in zip(decoder.layers, read[:6], read[6:], strict=True):
+        layer.mlp.register_forward_hook(lambda _, __, x, v=seeing - blind: steer(x, v))
+    z = last_logits(model, **extended(prompt, answer))
+    return 0.7 * z + 0.3 * model.lm_head(decoder.norm(torch.stack(read[-6:-4]))).mean(0)
+
+
+def only(model, prompt, answer):
+    inputs, decoder = extended(prompt, answer), model.model.language_model
+    output = model(**inputs, output_hidden_states=True, output_attentions=True)
+    image = inputs["input_ids"][0] == tiny.IMAGE
+    text = ~image & (torch.arange(len(image)) > 0)
+    weights, ratios = output.attentions[0][0, :, -1].clone(), []
+    for head in weights:
+        entropies = []
+        for part in (text, image):
+            head[part & (head > head[part].mean() + head[part].std())] = 0
+            entropies.append(torch.distributions.Categorical(head[part]).entropy())
+        ratios.append(entropies[0] / entropies[1])
+    weights[torch.stack(ratios) < sum(ratios) / len(ratios)] = 0
+    first, last = decoder.layers[0], decoder.layers[-1]
+    values = first.self_attn.v_proj(first.input_layernorm(output.hidden_states[0][0]))
+    values = values.unflatten(1, (2, -1)).repeat_interleave(2, 1)
+    state = first.self_attn.o_proj(torch.einsum("hk,khw->hw", weights, values).flatten())
+    state = last.input_layernorm(state) + 0.2 * output.hidden_states[-2][0, -1]
+    state = state + last.mlp(last.post_attention_layernorm(state))
+    z = output.logits[0, -1]
+    u = model.lm_head(decoder.norm(state) + 0.5 * output.hidden_states[-1][0, -1])
+    return cut(z + 3 * u if (z.softmax(-1) - u.softmax(-1)).abs().sum() < 1 else 2 * z - u, z)
 
 
 def _mode(values):

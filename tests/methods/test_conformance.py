@@ -8,6 +8,7 @@ from methods.families import BASELINES, PAGE
 
 from medvcd_sdk import Method
 from medvcd_sdk.errors import OptionError, PluginError
+from medvcd_sdk.methods.deco import DeCo
 from medvcd_sdk.methods.vcd import VCD
 from medvcd_sdk.plugin.method import Branch, Need
 from medvcd_sdk.plugin.registry import make_method, registry
@@ -57,6 +58,14 @@ def test_a_faulty_method_is_caught(distort, needs, failure):
 
     with pytest.raises(PluginError, match=failure):
         check_method(Faulty)
+
+
+def test_a_method_that_drops_tokens_and_otherwise_only_rounds_is_caught():
+    class WithoutNorm(DeCo):
+        norms_early_logits = False
+
+    with pytest.raises(PluginError, match="rounds them"):
+        check_method(WithoutNorm)
 
 
 def method_with(**members):

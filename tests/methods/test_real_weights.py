@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw
 from medvcd_sdk import load
 
 NAMES = ["vcd", "dola", "opera", "avisc", "m3id", "pai", "cutoff", "yes-bias"]
+NAMES += ["icd", "sid", "deco", "vaf", "vista", "only"]
 
 
 @pytest.mark.real_weights

@@ -50,6 +50,9 @@ class OPERA(Method):
             if asked:
                 raise UnsupportedError(f"{self.name} {why}.")
 
+    def steers_layer(self, layer: int) -> bool:
+        return layer >= self.depth - 1  # It reads the last layer's attention, and no other.
+
     def attend(self, attention: Attention) -> Mix:
         assert attention.visual is not None
         attention.memory.update(weights=attention.weights, visual=attention.visual)
