@@ -54,9 +54,9 @@ class DeCo(Banded):
             return logits
         likely, tokens = logits.softmax(-1).topk(min(self.candidates, logits.shape[-1]))
         counts = likely.cumsum(-1) - likely < self.candidate_mass
-        on_candidates = early.softmax(-1).take_along_dim(tokens.unsqueeze(1), -1)
+        on_candidates = early.softmax(-1).gather(-1, tokens[:, None].expand(-1, early.shape[1], -1))
         sureness, layer = (on_candidates * counts.unsqueeze(1)).amax(-1).max(-1, keepdim=True)
-        anchor = early.take_along_dim(layer.unsqueeze(-1), 1).squeeze(1)
+        anchor = early.gather(1, layer[:, None].expand(-1, -1, early.shape[2])).squeeze(1)
         dropped = torch.ones_like(logits).scatter(-1, tokens, (~counts).to(logits))
         return logits + self.alpha * sureness * anchor - _DROP * dropped
 

@@ -82,7 +82,8 @@ class DoLa(Method):
         assert step.early is not None
         final, early = step.logits.log_softmax(-1), step.early.log_softmax(-1)
         farthest = divergence(final.unsqueeze(1), early).argmax(1)
-        return final - early.take_along_dim(farthest.view(-1, 1, 1), 1).squeeze(1)
+        # `take_along_dim` would tie a compiled step to one number of rows.
+        return final - early.gather(1, farthest[:, None, None].expand_as(early[:, :1])).squeeze(1)
 
     def log_probabilities(self, step: Step, scored: Tensor) -> Tensor:
         """The score is a ratio, which rare tokens win. So it shares out only the plausible mass."""

@@ -200,8 +200,8 @@ def test_keys_hidden_from_the_contrast_row_equal_the_same_steering_by_weights(wi
     assert_close(found.logits, expected.logits)
 
 
-@pytest.mark.parametrize("name", ["icd", "sid", "deco", "vaf", "vista", "only", "yes-bias"])
-def test_the_methods_that_use_these_hooks_compile(model, name):
+@pytest.mark.parametrize("name", ["icd", "sid", "deco", "vaf", "vista", "only", "dola", "yes-bias"])
+def test_a_method_compiles_for_any_number_of_rows(model, name):
     options = {"token_ids": [50, 51]} if name in ("icd", "yes-bias") else {}
     wrapped = interpreted(model, name, **options)
     assert_same_as_uncompiled(wrapped, tiny.prompt(), steps=4, atol=2e-4, num_beams=4)
