@@ -18,7 +18,7 @@ def without_peaks(weights: Tensor, among: Tensor) -> Tensor:
     """The weights `among` some keys, less those over a standard deviation above their mean."""
     count, weights = among.sum(-1, keepdim=True), weights * among
     excess = (weights - weights.sum(-1, keepdim=True) / count.clamp(min=1)) * among
-    deviation = excess.norm(dim=-1, keepdim=True) / (count - 1).clamp(min=1).sqrt()
+    deviation: Tensor = excess.norm(dim=-1, keepdim=True) / (count - 1).clamp(min=1).sqrt()
     return weights * (excess <= deviation)
 
 
@@ -31,7 +31,7 @@ def textual_heads(weights: Tensor, image: Tensor, visible: Tensor) -> Tensor:
     parts = without_peaks(weights, torch.stack([visible & ~image & ~first, visible & image]))
     shares = parts / parts.sum(-1, keepdim=True)
     on_text, on_image = torch.special.entr(shares).sum(-1, keepdim=True)
-    ratio = (on_text / on_image).nan_to_num(nan=0.0, posinf=0.0)
+    ratio: Tensor = (on_text / on_image).nan_to_num(nan=0.0, posinf=0.0)
     return (parts.sum(0) + weights * first) * (ratio >= ratio.mean((1, 2), keepdim=True))
 
 

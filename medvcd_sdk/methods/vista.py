@@ -14,7 +14,7 @@ from medvcd_sdk.plugin.method import Branch, Need, Reading, States, Step
 
 def steer(states: Tensor, direction: Tensor, strength: float) -> Tensor:
     """Turn states toward a unit direction, more so if they oppose it, and keep their length."""
-    length = states.norm(dim=-1, keepdim=True)
+    length: Tensor = states.norm(dim=-1, keepdim=True)
     opposed = (states @ direction.mT).clamp(max=0)
     return normalize(states.addcmul(length - opposed, direction, value=strength), dim=-1) * length
 
