@@ -75,6 +75,8 @@ IN_TORCH = [
     "_foreach_zero_",
     "_inductor.aoti_compile_and_package",
     "_subclasses.FakeTensorMode",
+    "ops.mkldnn._linear_pointwise",
+    "ops.mkldnn._reorder_linear_weight",
     "ops.aten.add.Tensor._schema",
 ]
 PUBLIC_DESPITE_THE_UNDERSCORE = {"_asdict", "_make", "_replace", "_fields"}

@@ -60,7 +60,7 @@ def timed_generate(model: Any, inputs: Mapping[str, Any], **search: Any) -> Outc
         return scores
 
     tokens = search["max_new_tokens"]
-    fixed = {"do_sample": False, "min_new_tokens": tokens, "logits_processor": [first_token]}
+    fixed = {"do_sample": False, "eos_token_id": None, "logits_processor": [first_token]}
     model.generate(**inputs, **fixed | search)
     return Outcome(tokens * len(inputs["input_ids"]), now() - stamps[0])
 
@@ -107,7 +107,7 @@ def answering_arms(
     """From image files to text, with nothing cached: `generate` on so many `rows` at a time, and
     `ask_batch`."""
     replier, stock = vlm.replier("plain"), {"do_sample": False, **search}
-    if stops := list(vlm.prompter.stop_strings):
+    if stops := replier.stop_strings(search):
         stock |= {"stop_strings": stops, "tokenizer": vlm.prompter.tokenizer}
 
     def loop(model: Any, questions: Sequence[Question]) -> Outcome:
@@ -132,11 +132,10 @@ def answering_arms(
         for name, model in stock_models(vlm.model).items()
     ]
     compiler, vlms = vlm.wrapped.compiler, {"": VLM(wrap(vlm.wrapped, "plain"), vlm.prompter)}
-    short = {name: min(3, search[name]) for name in search if name.endswith("_new_tokens")}
     for suffix, asked in (vlms | ({COMPILED: vlm} if compiler else {})).items():
         for method in methods:
             run = partial(ask, asked, method)
-            warm_up = partial(run, questions[:rows], **short)
+            warm_up = partial(run, questions[:rows], max_new_tokens=3)
             seconds = (lambda: compiler.seconds) if compiler else float
             arms.append(Arm(method.name + suffix, partial(run, questions), warm_up, seconds))
     return arms

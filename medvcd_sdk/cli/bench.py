@@ -70,11 +70,11 @@ def bench(
 
         chosen = _methods(methods, with_plain=bool(compile))
         questions = _rows(data, images, limit) if data else [Question(demo_image(), _QUESTION)]
-        search: dict[str, int] = {"max_new_tokens": new_tokens}
+        search: dict[str, Any] = {"max_new_tokens": new_tokens}
         if work == "report":
             files = _different_images(Path(folder), batch)
             questions = [Question(file, workloads.REQUEST) for file in files]
-            search["min_new_tokens"] = new_tokens
+            search |= {"eos_token_id": None, "stop_strings": None}
         vlm = options.load_model(given, "plain")
         chosen = [method.with_prompter(vlm.prompter) for method in chosen]
         results = []

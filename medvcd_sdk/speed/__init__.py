@@ -9,8 +9,8 @@ from transformers import DynamicCache, DynamicLayer
 from medvcd_sdk.engine.plan import Speed
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Need
-from medvcd_sdk.speed.caches import GrowingSteps
 from medvcd_sdk.speed.compiler import Compiler
+from medvcd_sdk.speed.growing import GrowingSteps
 from medvcd_sdk.speed.layers import quicken_layers, without_cudnn_attention
 from medvcd_sdk.speed.static import StaticSteps
 

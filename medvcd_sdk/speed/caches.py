@@ -12,10 +12,7 @@ from transformers import DynamicLayer
 from transformers.cache_utils import CacheLayerMixin
 
 from medvcd_sdk.engine.attention import spare_room
-from medvcd_sdk.engine.decode import Steps
-from medvcd_sdk.engine.forward import SteeredModel
-from medvcd_sdk.engine.passes import Pass, prepend_by_copying
-from medvcd_sdk.hf.caches import self_attention_cache
+from medvcd_sdk.engine.passes import prepend_by_copying
 
 
 class Fronts:
@@ -63,7 +60,8 @@ class GrowingLayer(DynamicLayer):
         if not self._buffers or front + length + count > self._buffers[0].shape[2]:
             # This also leaves alone the prompt's tensors, which other caches may share.
             room = (0, 0, front, count + spare_room(keys.device))
-            self._buffers, self._versions = [pad(self.keys, room), pad(self.values, room)], {}
+            with torch.inference_mode(False), torch.no_grad():  # The caller may get these back.
+                self._buffers, self._versions = [pad(self.keys, room), pad(self.values, room)], {}
         for buffer, new in zip(self._buffers, (keys, values), strict=True):
             buffer.narrow(2, front + length, count).copy_(new)
         return self._show(length + count)
@@ -80,39 +78,6 @@ class GrowingLayer(DynamicLayer):
         keys = self.keys = self._fronts.view(self._buffers[0], length, self._versions, 0)
         values = self.values = self._fronts.view(self._buffers[1], length, self._versions, 1)
         return keys, values
-
-
-class GrowingSteps(Steps):
-    """Steps on GrowingLayers."""
-
-    def __init__(self, model: SteeredModel, cache: Any, *, branched: bool) -> None:
-        super().__init__(model, cache, branched=branched)
-        self._fronts = Fronts(model.attention.extra_keys if model.attention else 0)
-        self._layers = self_attention_cache(cache).layers
-        self._replaced = {
-            index: layer
-            for index, layer in enumerate(self._layers)
-            if type(layer) is DynamicLayer
-            and layer.is_initialized
-            and index not in (model.adapter.image_cache_layers if layer.keys.ndim == 4 else {index})
-        }
-        for index, layer in self._replaced.items():
-            self._layers[index] = GrowingLayer(layer, self._fronts)
-            layer.keys = layer.values = None
-
-    def next_pass(self, device: torch.device) -> Pass:
-        """The pass, whose extra keys go into the room in front."""
-        self._fronts.clear()
-        now = super().next_pass(device)
-        now.prepend = self._fronts.prepend
-        return now
-
-    def close(self) -> None:
-        """Put the cache's own layers back."""
-        self._fronts.clear()
-        for index, layer in self._replaced.items():
-            layer.keys, layer.values = self._layers[index].keys, self._layers[index].values
-            self._layers[index] = layer
 
 
 class FixedLayer(CacheLayerMixin):

@@ -1,7 +1,7 @@
 """Quicker forms of common layers. Which one runs depends on the machine and the shapes alone."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 _SMALLEST_WEIGHT = 2**16
 _FEW_ROWS = 4
+_MOST_PACKED_BYTES = 2**30
 # The processor's flags that give it 16-bit products of its own, on x86 and on Arm.
 _NATIVE = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -55,6 +56,26 @@ def product(layer: nn.Linear, x: Tensor) -> Tensor:
     else:
         result = linear(rows.float(), weight.float())
     return (result if bias is None else result + bias).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+def _packed_product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def pack_weights(modules: Iterable[nn.Module], rows: int) -> None:
+    """Give a copy's linear layers their weights in oneDNN's layout, unless they are too large.
+
+    oneDNN otherwise lays each weight out anew at every step, which takes as long as the product.
+    """
+    if not torch.backends.mkldnn.is_available() or torch.is_autocast_enabled("cpu"):
+        return
+    layers: list[Any] = list(filter(is_plain_linear, modules))
+    if sum(layer.weight.nbytes for layer in layers) <= _MOST_PACKED_BYTES:
+        for layer in layers:
+            if layer.weight.dtype == torch.float32 or is_native(layer.weight.dtype):
+                weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
+                bias = None if layer.bias is None else layer.bias.contiguous()
+                layer.forward = partial(_packed_product, weight, bias)
 
 
 @cache
