@@ -11,13 +11,14 @@ from torch.nn.functional import pad
 from medvcd_sdk.engine.tokens import keep_tokens, map_tokens, media_of, real_tokens
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
+from medvcd_sdk.plugin.geometry import Tile
 from medvcd_sdk.plugin.method import Branch
 
 
 def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that make `adapter.model`, a fresh copy, read the branch's prompt."""
     media = media_of(adapter, inputs)
-    if branch.distort:
+    if branch.distort or branch.distort_tile:
         if "mm_encoder_outputs" in media:
             raise InputError("This method changes the pixels. Pass them, not `mm_encoder_outputs`.")
         inputs = inputs | {name: value.clone() for name, value in media.items()}
@@ -26,8 +27,12 @@ def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> d
             raise InputError(
                 "This method changes the pixels, and found none. Pass them as a tensor."
             )
-        for pixels in views:
-            pixels.copy_(branch.distort(pixels))
+        if branch.distort:
+            for pixels in views:
+                pixels.copy_(branch.distort(pixels))
+        if branch.distort_tile and views:
+            for tile in _tiles(adapter, inputs, views):
+                tile.pixels.copy_(branch.distort_tile(tile))
     if branch.blank is not None:
         adapter.blank(adapter.visual_tokens(inputs), branch.blank)
     if branch.without_image:
@@ -46,6 +51,17 @@ def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> d
         ids = inputs["input_ids"]
         inputs["input_ids"] = ids.where(inputs["attention_mask"].bool(), ids[:, -1:])
     return _with_inserted(adapter, inputs, branch) if branch.insert else inputs
+
+
+def _tiles(adapter: Adapter, inputs: dict[str, Any], views: list[Tensor]) -> list[Tile]:
+    """The adapter's tiles, if writing to their pixels changes `inputs`."""
+    tiles = adapter.geometry(inputs) if views[0].ndim == 3 else []
+    if [tile.pixels.data_ptr() for tile in tiles] != [view.data_ptr() for view in views]:
+        raise UnsupportedError(
+            "This method changes the pixels behind some tokens, which needs a processor that "
+            "gives whole pictures, and as many for each prompt of a batch."
+        )
+    return tiles
 
 
 def _with_inserted(adapter: Adapter, inputs: dict[str, Any], branch: Branch) -> dict[str, Any]:

@@ -80,7 +80,6 @@ class SteeredModel:
         studied: Mapping[str, Tensor],
     ) -> None:
         layers = adapter.layers if method.needs else []
-        method = method.at_depth(len(layers))
         self.adapter, self.method, self.generator = adapter, method, generator
         self.attention = attention
         self.row = attention.row if attention else None
@@ -97,7 +96,6 @@ class SteeredModel:
         self._studied: dict[torch.device, dict[str, Tensor]] = {}
         """What the method studied, on each device that this pass has reached."""
         if attention:
-            attention.method = method
             use_dense_masks(adapter.model, adapter.decoder)
             for index, site in enumerate(adapter.sites):
                 adapter.tap(site.module, partial(self._attend, index))

@@ -35,7 +35,7 @@ def generate(
     with setup.own_copy() as own:
         plan, studied = make_plan(own.adapter, method, arguments, setup.speed), {}
         if Need.HIDDEN_STATES in method.needs:
-            studied = dict(method.study_prompt(partial(unsteered.read_states, setup, plan)))
+            studied = dict(plan.method.study_prompt(partial(unsteered.read_states, setup, plan)))
         output = own.generate(plan, studied, _Search(setup, plan, on_step, on_review).after_prompt)
     if plan.repadded:
         sequences, prompt = getattr(output, "sequences", output), arguments["input_ids"]

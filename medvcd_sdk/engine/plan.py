@@ -86,6 +86,7 @@ def make_plan(
 ) -> Plan:
     """Refuse the call, or say how it runs. `adapter` is that of the call's copy of the model."""
     refusals.check_model(adapter, method)
+    method = method.at_depth(len(adapter.layers)) if method.needs else method
     compiled = bool(speed and speed.compiles) and not prompt_only
     for name in ("num_beams", "num_return_sequences", "max_new_tokens"):
         if arguments.get(name) is not None:

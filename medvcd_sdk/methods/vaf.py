@@ -35,7 +35,7 @@ class VAF(Banded):
         return frozenset(() if self.enhance == self.suppress else needs)
 
     def steers_layer(self, layer: int) -> bool:
-        return not self.depth or layer in self.band(self.depth)
+        return layer in self.band(self.decoder_depth)
 
     def attend_prompt(self, attention: PromptAttention) -> Tensor:
         factors = self._factors(attention.visual).where(attention.after_image, 1)

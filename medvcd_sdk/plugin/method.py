@@ -14,6 +14,7 @@ from medvcd_sdk.errors import OptionError
 from medvcd_sdk.plugin.attention import Attention as Attention
 from medvcd_sdk.plugin.attention import Bias, PromptAttention, mix_with_bias
 from medvcd_sdk.plugin.attention import Mix as Mix
+from medvcd_sdk.plugin.geometry import Tile
 from medvcd_sdk.plugin.review import Examination, Reviewer
 
 if TYPE_CHECKING:
@@ -96,8 +97,11 @@ class Branch:
     """A changed prompt that rides along as extra batch rows. Make one kind of change."""
 
     distort: Callable[[Tensor], Tensor] | None = None
-    """Applied to the normalised pixels of each image or tile. Takes Need.PIXELS; the other
-    fields take Need.IMAGE_IN_PROMPT."""
+    """Applied to the normalised pixels of each image or tile. This and the next take Need.PIXELS;
+    the others take Need.IMAGE_IN_PROMPT."""
+    distort_tile: Callable[[Tile], Tensor] | None = None
+    """As `distort`, but it is told which pixels each token stands for. A Tile's `tokens` count the
+    visual tokens of all rows in turn, so they index `tensor[prompt.visual]`."""
     blank: Tensor | None = None
     """The visual tokens whose embeddings become zero: (batch, tokens), bool."""
     without_image: bool = False
@@ -161,7 +165,7 @@ class Method:
     """Arguments of `generate` that apply unless the call says otherwise."""
     measures_image: ClassVar[bool] = True
     """Whether its contrast differs by what it sees of the image, and so gives image dependence."""
-    depth: ClassVar[int] = 0
+    decoder_depth: ClassVar[int] = 0
     """How many layers the decoder has. During a call it is set, by `at_depth`."""
 
     @property
@@ -196,9 +200,9 @@ class Method:
         return [self.name] if self.needs else []
 
     def at_depth(self, depth: int) -> Self:
-        """A copy that knows its decoder's `depth`."""
+        """A copy that knows its `decoder_depth`."""
         fitted = copy(self)
-        vars(fitted)["depth"] = depth
+        vars(fitted)["decoder_depth"] = depth
         return fitted
 
     def with_tokenizer(self, tokenizer: Any) -> Self:

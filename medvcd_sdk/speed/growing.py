@@ -51,7 +51,7 @@ class GrowingSteps(Steps):
         self._unobserved = len(self._replaced) == len(self._layers) and not any(
             map(_observed, modules)
         )
-        """Whether nothing that a step makes can reach the caller, but its logits and the buffers."""
+        """Whether only a step's logits and the buffers can reach the caller."""
 
     def run(self, inputs: Kwargs) -> tuple[Any, Scored]:
         """Read one more token in each row."""

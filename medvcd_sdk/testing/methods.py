@@ -70,7 +70,7 @@ def _watched(method: Method) -> Method:
     def branch(prompt: Prompt) -> Branch:
         made = method.branch(prompt)
         expect(isinstance(made, Branch), f"`branch` of {name} does not return a Branch")
-        need = Need.PIXELS if made.distort else Need.IMAGE_IN_PROMPT
+        need = Need.PIXELS if made.distort or made.distort_tile else Need.IMAGE_IN_PROMPT
         expect(need in method.needs, f"the branch of {name} takes {need}, which `needs` lacks")
         return made
 

@@ -8,7 +8,7 @@ import torch
 from engine.test_compiled import assert_same_as_uncompiled, interpreted
 
 from medvcd_sdk import Method, wrap
-from medvcd_sdk.errors import PluginError
+from medvcd_sdk.errors import PluginError, UnsupportedError
 from medvcd_sdk.methods.vcd import VCD
 from medvcd_sdk.plugin.attention import Bias, Mix
 from medvcd_sdk.plugin.method import Branch, ContrastRow, Need
@@ -79,6 +79,24 @@ class OtherText(Method):
 
     def score(self, step):
         return 2 * step.logits - step.contrast
+
+
+class Erasing(Method):
+    """Contrasts with an image that lacks the pixels behind each row's second visual token."""
+
+    name = "erasing"
+    needs = frozenset({Need.BRANCH, Need.PIXELS})
+
+    def branch(self, prompt):
+        erased = (prompt.visual.cumsum(1) == 2)[prompt.visual]
+
+        def erase(tile):
+            cells = erased[tile.tokens].float()[None, None]
+            return tile.pixels * (
+                1 - torch.nn.functional.interpolate(cells, tile.pixels.shape[1:])[0]
+            )
+
+        return Branch(distort_tile=erase)
 
 
 class SteeredRow(Method):
@@ -154,6 +172,16 @@ def test_a_longer_branch_reads_its_own_text_and_leaves_the_cache_unpadded(family
     for name in {"token_type_ids", "mm_token_type_ids"} & inputs.keys():
         whole[name] = adapter.visual_tokens(whole).long()
     assert_close(steps[-1].contrast, run(model, inputs | whole, max_new_tokens=1).logits[:, 0])
+
+
+def test_a_distortion_knows_the_pixels_behind_each_token(model):
+    inputs = tiny.batch([tiny.prompt(), tiny.prompt(3, seed=1)])
+    found = steps_of(model, Erasing, inputs)[0][0].contrast
+    inputs["pixel_values"][:, :, :8, 8:16] = 0
+    assert_close(found, run(model, inputs).logits[:, 0])
+    model, inputs = tiny_model("qwen2_vl")
+    with pytest.raises(UnsupportedError, match="whole pictures"):
+        run(wrap(model, Erasing), inputs)
 
 
 def test_the_contrast_row_is_steered(model):

@@ -51,7 +51,7 @@ class OPERA(Method):
                 raise UnsupportedError(f"{self.name} {why}.")
 
     def steers_layer(self, layer: int) -> bool:
-        return layer >= self.depth - 1  # It reads the last layer's attention, and no other.
+        return layer >= self.decoder_depth - 1  # It reads the last layer's attention alone.
 
     def attend(self, attention: Attention) -> Mix:
         assert attention.visual is not None
