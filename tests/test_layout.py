@@ -28,7 +28,7 @@ LEVELS = [
     "plugin",
     "hf",
     "claims images ops prompts samples",
-    "files store swaps",
+    "files notebook store swaps",
     "errors",
 ]
 # `wrap` is the one place that looks for the speed room, and it does without.
@@ -64,6 +64,7 @@ ON_A_MODEL = [
 IN_SOURCE = {
     "transformers.generation.utils": ["_reorder_cache", "_eos_token_tensor", "_pad_token_tensor"],
     "transformers.utils.output_capturing": ["_output_capturing_hooks_installed"],
+    "transformers.utils.hub": ["_raise_exceptions_for_missing_entries"],
     "accelerate.hooks": ["_hf_hook"],
     "torch._dynamo.eval_frame": ["_orig_mod", "_torchdynamo_orig_callable"],
     "torch.serialization": ["_checkpoint_offset"],
@@ -109,7 +110,9 @@ def test_imports_run_one_way():
         for name in imported(ast.walk(tree)) if own != "__init__" else ():
             package, part, *_ = [*name.split("."), own]
             assert package != "medvcd_adapters", place
-            if package == "medvcd_sdk" and part in level and part != own:
+            # A name of the package itself, such as `wrap`, counts as its top.
+            part = part if part in level or package != "medvcd_sdk" else "cli"
+            if package == "medvcd_sdk" and part != own:
                 assert level[part] > level[own] or (place.as_posix(), part) in UPWARD, (place, name)
                 assert part != "speed" or (place.as_posix(), part) in UPWARD, place
 

@@ -9,6 +9,7 @@ from transformers import GenerationMixin
 
 from medvcd_adapters.towers import TowerAdapter
 from medvcd_sdk.plugin.adapter import Inputs
+from medvcd_sdk.plugin.method import Need
 
 _TOKEN_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
 
@@ -27,6 +28,11 @@ def _generates_from(model: Any, *arguments: str) -> bool:
 
 class NativeAdapter(TowerAdapter):
     """What all adapters for transformers' own models share."""
+
+    def lacks(self, need: Need) -> str | None:
+        if need is Need.REVIEW and self.model.config.model_type.startswith("paligemma"):
+            return "its image's tokens see the question, so no other can share them"
+        return super().lacks(need)
 
     @property
     def ignores_padding(self) -> bool:

@@ -4,7 +4,7 @@ The prompt attends as it always does, while its history is summed. The method st
 token: by a bias that a fused kernel applies, or by weights of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -17,22 +17,30 @@ from medvcd_sdk.engine import fused, prompt_attention
 from medvcd_sdk.engine.history import History, keep_waiting
 from medvcd_sdk.engine.memory import Memory, resize, take_rows
 from medvcd_sdk.engine.passes import (
-    Keys,
-    Layer,
+    LayerInputs,
     Pass,
     PromptPass,
+    Visibility,
     as_visible,
     for_last_queries,
 )
 from medvcd_sdk.engine.weighing import Newest, alike, stacked, weigh
 from medvcd_sdk.errors import PluginError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.attention import Attention, Bias, Mix, PromptAttention, mix_with_bias
+from medvcd_sdk.plugin.attention import (
+    HIDDEN_FROM_CONTRAST,
+    Attention,
+    Bias,
+    Mix,
+    PromptAttention,
+    mix_with_bias,
+)
 from medvcd_sdk.plugin.method import Method, Need
 from medvcd_sdk.store import map_tensors
 
 # The history is brought up to date at each refresh, and at least this often.
 _MOST_WAITING = 32
+_CARRIED = "carried "
 
 
 def spare_room(device: torch.device) -> int:
@@ -61,8 +69,8 @@ class SteeredAttention:
     ) -> None:
         needs = method.needs
         self.method, self.sites = method, adapter.sites
-        self.row = method.contrast_row() if Need.CONTRAST_ROW in needs else None
-        self.queries = 2 if self.row else 1
+        self.contrast_row = method.contrast_row() if Need.CONTRAST_ROW in needs else None
+        self.queries = 2 if self.contrast_row else 1
         self._image_in_cross = adapter.image_in_cross_attention
         self._needs = needs
         self._attends = [
@@ -106,6 +114,19 @@ class SteeredAttention:
         """Whether most steps only keep their queries, for a later one to add to the history."""
         return self._room_to_wait > 1
 
+    def carry(self, tensors: Mapping[str, Tensor]) -> None:
+        """Keep these batch-first tensors for someone else, and have them follow their rows."""
+        self.shared.other.update({_CARRIED + name: tensor for name, tensor in tensors.items()})
+
+    def carried(self) -> dict[str, Tensor]:
+        """What `carry` was given, as the rows now stand."""
+        held = self.shared.other.items()
+        return {name[len(_CARRIED) :]: t for name, t in held if name.startswith(_CARRIED)}
+
+    def seen_by_contrast(self) -> Tensor:
+        """The prompt's tokens that the contrast row may see: (batch, keys), bool."""
+        return self.shared.per_key["real"] & ~self.shared.per_key["hidden"]
+
     def schedule(self, index: int) -> dict[str, Any]:
         """The fields of the Pass that follows `index` new tokens, and count that pass as run."""
         refresh = self.method.refreshes(index) or (not index and Need.BIAS in self._needs)
@@ -147,8 +168,8 @@ class SteeredAttention:
 
     def _mark(self, store: dict[str, Tensor], visual: Tensor) -> None:
         store["visual"] = visual
-        if self.row:
-            store["hidden"] = self.row.hide(visual)
+        if self.contrast_row:
+            store["hidden"] = self.contrast_row.hide(visual)
 
     def attend(
         self,
@@ -171,30 +192,35 @@ class SteeredAttention:
             with torch.autocast(device, enabled=False):
                 options = attention_mask, scaling, softcap, position_bias
                 return self.attend(now, site, query, key, value, *options)
-        now.sites_run += 1
+        now.notes.sites_run += 1
         heads = key.shape[1]
         if position_bias is not None:
             position_bias = position_bias.expand(len(key), -1, -1, -1).unflatten(1, (heads, -1))
-        keys = self._keys(now, site, key, attention_mask)
+        visibility = self._visibility(now, site, key, attention_mask)
         scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-        layer = Layer(site, keys, key, value, scaling, softcap, position_bias)
+        layer = LayerInputs(site, visibility, key, value, scaling, softcap, position_bias)
         query = torch.unflatten(query, 1, (heads, -1))
         parts = self._attend_prompt(now, layer, query) if isinstance(now, PromptPass) else []
         parts.append(
             self._attend_newest(now, layer, query[:, :, :, -self.queries :] if parts else query)
         )
+        if (hidden := now.notes.handed_on.pop(HIDDEN_FROM_CONTRAST, None)) is not None:
+            # The later layers make their masks anew.
+            hidden, before = pad(hidden, (visibility.window.start, 0)), now.notes.hidden
+            now.notes.hidden = hidden if before is None else hidden | before.to(hidden.device)
+            now.notes.visibilities.clear()
         parts = [part.permute(0, 3, 1, 2, 4) for part in parts]
         return (torch.cat(parts, 1) if parts[1:] else parts[0]).contiguous().flatten(2, 3), None
 
-    def _keys(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Keys:
+    def _visibility(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Visibility:
         cross = self.sites[site].cross
         identity = (cross, key.device, key.dtype, id(mask) if mask is not None else -key.shape[2])
-        if identity not in now.views:
-            with now.shared_work():
-                now.views[identity] = self._view(now, site, key, mask)
-        return now.views[identity]
+        if identity not in now.notes.visibilities:
+            with now.for_all_layers():
+                now.notes.visibilities[identity] = self._view(now, site, key, mask)
+        return now.notes.visibilities[identity]
 
-    def _view(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Keys:
+    def _view(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Visibility:
         cross, (batch, _, length, _) = self.sites[site].cross, key.shape
         offset = 0 if cross else now.length - length
         if offset < 0 or (mask is not None and (mask.ndim != 4 or mask.shape[1] != 1)):
@@ -214,34 +240,42 @@ class SteeredAttention:
             runs = store["visual_runs"].to(key.device)
             self._mark(store, runs.repeat_interleave(length // runs.shape[1], 1) & seen[:, 0, 0])
         visual = store["visual"][:, None, window].to(key.device) if "visual" in store else None
-        if self.row:
+        if self.contrast_row:
             # The contrast row has its own key, which comes next, in place of the token's.
             contrast = (seen & ~own) | (seen & own).roll(1, -1)
             if "hidden" in store:
                 contrast = contrast & ~store["hidden"][:, None, None, window].to(key.device)
+            if now.notes.hidden is not None and not cross:
+                contrast = contrast & ~now.notes.hidden[:, None, None, window].to(key.device)
             seen = torch.cat([seen, contrast], 2)
         wide = torch.promote_types(key.dtype, torch.float32)
-        keys = Keys(mask, window, places, own, seen.unsqueeze(2), visual, wide)
+        visibility = Visibility(mask, window, places, own, seen.unsqueeze(2), visual, wide)
         if any(self._unfused):
-            keys.derived["bias"] = keys.bias  # Now, so that it counts as shared work.
-        return keys
+            _ = visibility.bias  # Now, so that it counts as shared work.
+        return visibility
 
-    def _per_key(self, layer: Layer, name: str, *middle: int) -> Tensor:
+    def _per_key(self, layer: LayerInputs, name: str, *middle: int) -> Tensor:
         store, key = self.layers[layer.site].per_key, layer.key
         if name not in store:
             capacity = key.shape[2] if self.sites[layer.site].cross else self.capacity
-            store[name] = key.new_zeros(*key.shape[:2], *middle, capacity, dtype=layer.keys.wide)
-        return store[name][..., layer.keys.window]
+            store[name] = key.new_zeros(
+                *key.shape[:2], *middle, capacity, dtype=layer.visibility.wide
+            )
+        return store[name][..., layer.visibility.window]
 
-    def _history(self, layer: Layer, group: int) -> History | None:
+    def _history(self, layer: LayerInputs, group: int) -> History | None:
         if not self._keeps_history:
             return None
-        gives = layer.keys.visual is not None and not self.sites[layer.site].cross
+        gives = layer.visibility.visual is not None and not self.sites[layer.site].cross
         to_image = self._per_key(layer, "to_image") if gives else None
         return History(self._per_key(layer, "received", group), to_image)
 
-    def _attend_prompt(self, now: PromptPass, layer: Layer, query: Tensor) -> list[Tensor]:
-        site, keys, count = self.sites[layer.site], layer.keys, query.shape[3] - self.queries
+    def _attend_prompt(self, now: PromptPass, layer: LayerInputs, query: Tensor) -> list[Tensor]:
+        site, visibility, count = (
+            self.sites[layer.site],
+            layer.visibility,
+            query.shape[3] - self.queries,
+        )
         history, parts = self._history(layer, query.shape[2]), []
         first = None if site.cross else layer.key.shape[2] - query.shape[3]
         prompt, real = query[:, :, :, :count], now.real[:, :count].to(query.device)
@@ -249,7 +283,7 @@ class SteeredAttention:
         unfused = steers or layer.softcap is not None or layer.position_bias is not None
         # A CPU sums the history from written-out blocks four times as fast as by a fused kernel.
         unfused |= history is not None and query.device.type == "cpu"
-        if count and (unfused or first is None or (first and keys.source is None)):
+        if count and (unfused or first is None or (first and visibility.source is None)):
             steer = partial(self._steer_prompt, layer) if steers else None
             parts.append(
                 prompt_attention.attend_in_blocks(layer, prompt, first, real, history, steer)
@@ -258,17 +292,17 @@ class SteeredAttention:
             parts.append(prompt_attention.attend_fused(layer, prompt, first, real, history))
         if history and not site.cross:
             sums = self.layers[layer.site].per_key
-            now.history.append(
+            now.notes.history.append(
                 Memory({n: t[..., : int(now.slot)].clone() for n, t in sums.items()})
             )
         return parts
 
-    def _steer_prompt(self, layer: Layer, logits: Tensor, own: slice) -> Tensor:
-        keys = layer.keys
-        assert keys.visual is not None
-        last = keys.places.where(keys.visual, -1).amax(-1, keepdim=True)
-        after = (keys.places[own] > last)[:, :, None, :, None]
-        visual = keys.visual[:, :, None, None, : logits.shape[-1]]
+    def _steer_prompt(self, layer: LayerInputs, logits: Tensor, own: slice) -> Tensor:
+        visibility = layer.visibility
+        assert visibility.visual is not None
+        last = visibility.places.where(visibility.visual, -1).amax(-1, keepdim=True)
+        after = (visibility.places[own] > last)[:, :, None, :, None]
+        visual = visibility.visual[:, :, None, None, : logits.shape[-1]]
         shown = PromptAttention(self.sites[layer.site].layer, logits, visual, after)
         return self.where_active(self.method.attend_prompt(shown), logits)
 
@@ -278,11 +312,20 @@ class SteeredAttention:
             return steered
         return steered.where(active.to(steered.device).view(-1, *[1] * (steered.ndim - 1)), plain)
 
-    def _attend_newest(self, now: Pass, layer: Layer, query: Tensor) -> Tensor:
-        """The output for the newest token and its contrast row, shaped like `query`."""
-        keys, kept, position_bias = layer.keys, self.fused[layer.site], layer.position_bias
+    def _attend_newest(self, now: Pass, layer: LayerInputs, query: Tensor) -> Tensor:
+        """The output for the newest token and its contrast row, shaped like `query`.
+
+        It takes one of three paths. Most steps only call the fused kernel. One that brings the
+        history up to date or renews the bias writes the weights out first, or leaves that to
+        `renew_together`. A layer in which the method mixes the weights itself uses no kernel.
+        """
+        visibility, kept, position_bias = (
+            layer.visibility,
+            self.fused[layer.site],
+            layer.position_bias,
+        )
         if position_bias is not None:
-            position_bias = for_last_queries(position_bias, keys.own, self.queries)
+            position_bias = for_last_queries(position_bias, visibility.own, self.queries)
         if self._room_to_wait > 1:
             query = keep_waiting(now, kept.other, query, self._room_to_wait)
         attend_fused = partial(fused.attend, now, layer, kept, self._renewals, position_bias, query)
@@ -292,14 +335,16 @@ class SteeredAttention:
         history = self._history(layer, query.shape[2])
         newest = Newest(layer, query, position_bias, history, kept.other.get("queries"))
         if now.late and not unfused:
-            now.renewed_late.append(newest)
+            now.notes.renewed_late.append(newest)
             return attend_fused()
         memory = self.layers[layer.site].other
         held = dict(memory) if now.in_place else {}
         per_key = partial(self._per_key, layer)
         weights, attention = weigh(now, self.sites[layer.site], newest, per_key, memory)
         if isinstance(now, PromptPass) and self._reports:
-            now.last_attention.append(pad(attention.weights.mean((1, 2)), (keys.window.start, 0)))
+            now.notes.last_attention.append(
+                pad(attention.weights.mean((1, 2)), (visibility.window.start, 0))
+            )
         if now.refresh and Need.BIAS in self._needs and not unfused:
             self._keep_bias(now, newest, self.method.attention_bias(attention))
         output = (
@@ -316,13 +361,15 @@ class SteeredAttention:
 
     def _keep_bias(self, now: Pass, newest: Newest, bias: Bias) -> None:
         layer = newest.layer
+        if not self.method.steers_layer(self.sites[layer.site].layer):
+            return
         capacity = layer.key.shape[2] if self.sites[layer.site].cross else self.capacity
         kept = self.fused[layer.site]
         fused.keep_bias(now, layer, kept, bias, newest.query, capacity, self.where_active)
 
     def renew_together(self, now: Pass) -> None:
         """After a pass that refreshes late, renew the biases of many layers at once."""
-        for group in alike(now.renewed_late):
+        for group in alike(now.notes.renewed_late):
             whole, site = stacked(group), self.sites[group[0].layer.site]
             with torch.autocast(whole.query.device.type, enabled=False):
                 bias = self.method.attention_bias(weigh(now, site, whole, _no_memory, {})[1])
@@ -335,18 +382,19 @@ class SteeredAttention:
                         held.copy_(own(summed))
         self._renewals += now.late
 
-    def _mix(self, layer: Layer, attention: Attention) -> Mix:
+    def _mix(self, layer: LayerInputs, attention: Attention) -> Mix:
         if self._attends[layer.site]:
             return self.method.attend(attention)
-        if Need.BIAS in self._needs:
+        if Need.BIAS in self._needs and self.method.steers_layer(attention.layer):
             return mix_with_bias(attention, self.method.attention_bias)
         return Mix(attention.weights)
 
-    def _read(self, layer: Layer, weights: Tensor, mix: Mix) -> Tensor:
+    def _read(self, layer: LayerInputs, weights: Tensor, mix: Mix) -> Tensor:
         mix = Mix(*mix)
+        mixed = mix.weights, mix.contrast_weights
         rows = [
             plain if steered is None else self.where_active(steered, plain)
-            for plain, steered in zip(weights.unbind(3), mix[::2], strict=False)
+            for plain, steered in zip(weights.unbind(3), mixed, strict=False)
         ]
         read = torch.stack(rows, 3).flatten(2, 3).to(layer.value.dtype) @ layer.value
         output: Tensor = read.unflatten(2, (-1, self.queries))

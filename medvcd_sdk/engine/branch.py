@@ -12,12 +12,21 @@ from medvcd_sdk.engine.tokens import keep_tokens, map_tokens, media_of, real_tok
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.geometry import Tile
-from medvcd_sdk.plugin.method import Branch
+from medvcd_sdk.plugin.method import Branch, Need
 
 
 def branch_inputs(adapter: Adapter, branch: Branch, inputs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that make `adapter.model`, a fresh copy, read the branch's prompt."""
     media = media_of(adapter, inputs)
+    need = Need.PIXELS if branch.distort or branch.distort_tile else Need.IMAGE_IN_PROMPT
+    changes = (
+        need is Need.PIXELS or branch.blank is not None or branch.without_image or branch.insert
+    )
+    if changes and (reason := adapter.lacks(need)):
+        model = type(adapter.model).__name__
+        raise UnsupportedError(
+            f"This branch needs {need.value}, which {model} cannot supply: {reason}."
+        )
     if branch.distort or branch.distort_tile:
         if "mm_encoder_outputs" in media:
             raise InputError("This method changes the pixels. Pass them, not `mm_encoder_outputs`.")
@@ -112,7 +121,7 @@ class BranchRows:
                 return mine
             if isinstance(theirs, Tensor) and theirs.shape == mine.shape:
                 return torch.cat([mine, theirs])
-            # Idefics hands back the image features of the last step, which are joined already.
+            # Some models hand back the image features of the last step, which are joined already.
             return torch.cat([mine, mine]) if len(mine) == len(ids) else mine
 
         joined = {

@@ -15,7 +15,7 @@ from medvcd_sdk.engine.passes import Pass
 from medvcd_sdk.engine.prefill import Prefilled, forgetting_contrast_row, make_room
 from medvcd_sdk.hf import caches
 from medvcd_sdk.hf.loop import Kwargs
-from medvcd_sdk.plugin.method import Step
+from medvcd_sdk.plugin.method import Need, Step
 
 
 class Steps:
@@ -48,7 +48,7 @@ class Steps:
 
     def forward(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Scored]:
         """A whole step, as tensor operations. This is what `compile=True` compiles."""
-        output, step = self.model.run(inputs, now, index)
+        output, step, _ = self.model.run(inputs, now, index)
         if self.model.attention:
             self.model.attention.renew_together(now)
         if self.branched:
@@ -110,7 +110,7 @@ class Decoder:
         output.logits = logits.unsqueeze(1)
         for name in ("hidden_states", "decoder_hidden_states"):
             if states := output.get(name):
-                tokens = slice(-1 if self.model.row else None)
+                tokens = slice(-1 if self.model.contrast_row else None)
                 output[name] = tuple(each[: len(logits), tokens] for each in states)
         return output
 
@@ -133,13 +133,17 @@ class Decoder:
         refuse_unless(self._finite, self.model.adapter.model.dtype)
 
     def close(self) -> None:
-        """Leave the cache as the bare model would."""
+        """Leave the cache as the bare model would. After a review, leave only the prompt in it."""
         length = self.prompt_length + self._steps.index - 1
         self._steps.close()
         if self._branch:
             self.cache.reorder_cache(torch.arange(self._rows))
             if caches.length_of(self.cache) > length:
                 caches.keep_last(self.cache, length)
+        if Need.REVIEW in self.model.method.needs:
+            self.cache.crop(
+                self.prompt_length - length
+            )  # The tokens taken back lie among the rest.
 
     def _checked(self, scored: Scored) -> Scored:
         step, logits = scored

@@ -38,6 +38,7 @@ class _Steering:
 
     def __init__(self, adapter: DualAdapter, method: Method) -> None:
         self.adapter, self.method = adapter, method
+        self.stopped: Tensor | None = None
         self.running: tuple[SteeredAttention, PromptPass, Tensor] | None = None
         """Once the tower's first layer has shown how many patches there are."""
         for index, site in enumerate(adapter.sites):
@@ -56,10 +57,10 @@ class _Steering:
         attention = SteeredAttention(self.adapter, self.method, visual, real)
         slot, length = states.shape[1] - 1, states.shape[1] + attention.queries - 1
         now = PromptPass(slot=slot, length=length, real=real, **attention.schedule(0))
-        if attention.row:
-            if attention.row.stop_layer == 0:
-                seen = ~attention.shared.per_key["hidden"].unsqueeze(-1)
-                now.stopped_state = states.where(seen, torch.nan).nanmean(1)
+        if attention.contrast_row:
+            if attention.contrast_row.stop_layer == 0:
+                seen = attention.seen_by_contrast().unsqueeze(-1)
+                self.stopped = states.where(seen, torch.nan).nanmean(1)
             states = torch.cat([states, states[:, -1:]], 1)
         attention.reserve(length)
         # With no mask the engine would take the attention to be causal.
@@ -74,17 +75,16 @@ class _Steering:
         return attention.attend(now, index, query, key, value, mask.to(key.device), **options)
 
     def _stop(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        assert self.running
-        self.running[1].stopped_state = args[0][:, -1].clone()
+        self.stopped = args[0][:, -1].clone()
 
     def _leave(self, _: nn.Module, args: tuple[Tensor, ...], states: Tensor) -> Tensor:
         assert self.running
         attention, now = self.running[:2]
-        if now.sites_run != len(attention.sites):
+        if now.notes.sites_run != len(attention.sites):
             raise UnsupportedError(BYPASSED)
         rows = list(states[:, -attention.queries :].unbind(1))
-        if now.stopped_state is not None:
-            rows[1] = now.stopped_state.to(states)
+        if self.stopped is not None:
+            rows[1] = self.stopped.to(states)
         # Each is now a class token at index 0, which the model's own head reads.
         return torch.cat(rows).unsqueeze(1)
 

@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from medvcd_sdk.engine.attention import SteeredAttention
 from medvcd_sdk.engine.passes import Pass, PromptPass
@@ -17,12 +16,9 @@ from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.hf.loop import Kwargs
 from medvcd_sdk.hf.routing import use_dense_masks
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.attention import HIDDEN_FROM_CONTRAST
 from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need, Shortcut, States, Step
 
 Args = tuple[Any, ...]
-STUDIED = "studied "
-"""Starts the names under which the shared memory keeps what `Method.study_prompt` gave."""
 
 
 def _repeat_last(value: Tensor) -> Tensor:
@@ -68,6 +64,30 @@ def _without_contrast_row(forward: Callable[..., Any], *args: Any, **kwargs: Any
     return _edit_first(output, _repeat_last)
 
 
+class Ran(NamedTuple):
+    """The results of one forward pass."""
+
+    output: Any
+    """The model's own."""
+    step: Step
+    embeddings: Tensor | None
+    """Of a prompt so far, unless the model keeps several residual streams."""
+
+
+@dataclass
+class _Running:
+    """What the hooks on the layers share during one pass."""
+
+    now: Pass
+    rows: int
+    positioned: bool
+    """Whether the model was given its positions."""
+    early_states: list[Tensor] = field(default_factory=list)
+    stopped_state: Tensor | None = None
+    embeddings: Tensor | None = None
+    studied: dict[torch.device, dict[str, Tensor]] = field(default_factory=dict)
+
+
 class SteeredModel:
     """Hooks `generator`, part of a weight-sharing copy, and runs its forward passes."""
 
@@ -82,7 +102,7 @@ class SteeredModel:
         layers = adapter.layers if method.needs else []
         self.adapter, self.method, self.generator = adapter, method, generator
         self.attention = attention
-        self.row = attention.row if attention else None
+        self.contrast_row = attention.contrast_row if attention else None
         self.prefix = "decoder_" if generator.config.is_encoder_decoder else ""
         """Of the names of the decoder's arguments."""
         self._forward = generator.forward
@@ -91,95 +111,77 @@ class SteeredModel:
         self._takes_positions = bool(getattr(text, "rope_parameters", None)) and (
             f"{self.prefix}position_ids" in inspect.signature(self._forward).parameters
         )
-        self._now = Pass(slot=0, length=0)
-        self._positioned, self._rows = False, 0
-        self._studied: dict[torch.device, dict[str, Tensor]] = {}
-        """What the method studied, on each device that this pass has reached."""
+        self._running = _Running(Pass(slot=0, length=0), 0, False)
         if attention:
             use_dense_masks(adapter.model, adapter.decoder)
             for index, site in enumerate(adapter.sites):
                 adapter.tap(site.module, partial(self._attend, index))
             _on_input(adapter.layers[0], self._enter)
-            attention.shared.other.update({STUDIED + name: t for name, t in studied.items()})
+            attention.carry(studied)
         if Need.HIDDEN_STATES in method.needs:
             for index, layer in enumerate(layers):
                 edited = adapter.part(index, "MLP") if method.edits_mlp else layer
                 on_output(edited, partial(self._edit_states, index))
-        if self.row:
+        if self.contrast_row:
             for mixer in adapter.mixers:
                 mixer.forward = partial(_without_contrast_row, mixer.forward)
-            self._stop_early(self.row.stop_layer)
-            if self.row.shortcut:
-                self._take_shortcut(self.row.shortcut)
+            self._stop_early(self.contrast_row.stop_layer)
+            if self.contrast_row.shortcut:
+                self._take_shortcut(self.contrast_row.shortcut)
         if Need.EARLY_LOGITS in method.needs:
             for index in sorted(method.early_layers(len(layers))):
-                _on_input(layers[index], lambda h: self._now.early_states.append(self._own(h)))
+                _on_input(layers[index], lambda h: self._running.early_states.append(self._own(h)))
 
     def tokens(self, inputs: Kwargs) -> Any:
         """The ids or embeddings among `forward`'s arguments."""
         ids = inputs.get(f"{self.prefix}input_ids")
         return inputs[f"{self.prefix}inputs_embeds"] if ids is None else ids
 
-    def run(self, inputs: Kwargs, now: Pass, index: Tensor) -> tuple[Any, Step]:
-        """The model's output, and the newest token's logits. The cache keeps the contrast row."""
-        if self.row:
+    def run(self, inputs: Kwargs, now: Pass, index: Tensor) -> Ran:
+        """One forward pass. The cache keeps its contrast row."""
+        needs = self.method.needs
+        if self.contrast_row:
             inputs = self._with_contrast_row(inputs, now)
-        if isinstance(now, PromptPass) and self.method.needs & {
-            Need.HISTORY,
-            Need.PROMPT_ATTENTION,
-        }:
+        if isinstance(now, PromptPass) and needs & {Need.HISTORY, Need.PROMPT_ATTENTION}:
             inputs = self.adapter.reading_every_token(inputs)
-        self._now, self._studied, self._rows = now, {}, self.tokens(inputs).shape[0]
-        per_key = self.attention.shared.per_key if self.attention else {}
-        held = dict(per_key)
+        positioned = inputs.get(f"{self.prefix}position_ids") is not None
+        running = self._running = _Running(now, self.tokens(inputs).shape[0], positioned)
         try:
             output = self._forward(**inputs)
         finally:
-            self._now = Pass(slot=0, length=0)
-            per_key.update(held)  # What `_hide` hid was for this pass alone.
-        if self.method.needs & ATTENTION_NEEDS and not now.sites_run:
+            self._running = _Running(Pass(slot=0, length=0), 0, False)
+        if needs & ATTENTION_NEEDS and not now.notes.sites_run:
             raise UnsupportedError(
                 "The model ran without calling its attention modules, so the method cannot apply. "
                 "Undo whatever replaced their `forward`."
             )
         wide = torch.promote_types(output.logits.dtype, torch.float32)
         early = None
-        if now.early_states:
-            early = torch.stack([h.to(now.early_states[-1].device) for h in now.early_states], 1)
+        if running.early_states:
+            early = torch.stack(
+                [h.to(running.early_states[-1].device) for h in running.early_states], 1
+            )
             early = self.adapter.final_norm(early) if self.method.norms_early_logits else early
             early = self.adapter.head(early).to(output.logits.device, wide)
-        contrast = output.logits[:, -1].to(wide) if self.row else None
-        return output, Step(index, self._own(output.logits).to(wide), contrast, early)
+        contrast = output.logits[:, -1].to(wide) if self.contrast_row else None
+        step = Step(index, self._own(output.logits).to(wide), contrast, early)
+        return Ran(output, step, running.embeddings)
 
     def _attend(self, site: int, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         assert self.attention
-        output = self.attention.attend(self._now, site, *args, **kwargs)
-        keys = self._now.handed_on.pop(HIDDEN_FROM_CONTRAST, None)
-        if self.row and keys is not None:
-            self._hide(keys)
-        return output
-
-    def _hide(self, keys: Tensor) -> None:
-        """Have the later layers make their masks anew, without `keys` for the contrast row."""
-        assert self.attention
-        now, per_key = self._now, self.attention.shared.per_key
-        hidden = per_key["hidden"]
-        around = now.length - keys.shape[1], hidden.shape[1] - now.length
-        per_key["hidden"] = hidden | pad(keys, around).to(hidden.device)
-        now.views.clear()
-        now.shared_work = nullcontext  # These masks cannot be made ahead of the layers.
+        return self.attention.attend(self._running.now, site, *args, **kwargs)
 
     def _own(self, hidden: Tensor) -> Tensor:
-        return hidden[:, -2 if self.row else -1]
+        return hidden[:, -2 if self.contrast_row else -1]
 
     def _enter(self, hidden: Tensor) -> Tensor | None:
-        now = self._now
+        running, now = self._running, self._running.now
         if isinstance(now, PromptPass) and hidden.ndim == 3:
-            new, old = hidden[..., : now.real.shape[1], :], now.embeddings
-            now.embeddings = new if old is None else torch.cat([old, new], -2)
-        if self.row and self.row.stop_layer == 0:
-            now.stopped_state = self._pool(hidden)
-        if self.row and not self._positioned:
+            new, old = hidden[..., : now.real.shape[1], :], now.earlier_embeddings
+            running.embeddings = new if old is None else torch.cat([old, new], -2)
+        if self.contrast_row and self.contrast_row.stop_layer == 0:
+            running.stopped_state = self._pool(hidden)
+        if self.contrast_row and not running.positioned:
             # Such a model counts positions itself, and put the contrast row one too far.
             return _replace_last(hidden, hidden[..., -2:-1, :])
         return None
@@ -187,14 +189,12 @@ class SteeredModel:
     def _edit_states(self, layer: int, hidden: Tensor) -> Tensor:
         assert self.attention
         if hidden.ndim == 2:  # OPT's MLP takes the tokens of all rows as one list.
-            return self._edit_states(layer, hidden.unflatten(0, (self._rows, -1))).flatten(0, 1)
-        if (device := hidden.device) not in self._studied:
-            self._studied[device] = {
-                name.removeprefix(STUDIED): tensor.to(device)
-                for name, tensor in self.attention.shared.other.items()
-                if name.startswith(STUDIED)
-            }
-        edited = self.method.edit_states(States(layer, hidden, self._studied[device]))
+            by_row = torch.unflatten(hidden, 0, (self._running.rows, -1))
+            return self._edit_states(layer, by_row).flatten(0, 1)
+        studied, device = self._running.studied, hidden.device
+        if device not in studied:
+            studied[device] = {name: t.to(device) for name, t in self.attention.carried().items()}
+        edited = self.method.edit_states(States(layer, hidden, studied[device]))
         return (
             hidden if edited is hidden else self.attention.where_active(edited.to(hidden), hidden)
         )
@@ -202,18 +202,14 @@ class SteeredModel:
     def _pool(self, hidden: Tensor) -> Tensor:
         """The running mean of the embeddings that the contrast row may see."""
         assert self.attention
-        shared, now = self.attention.shared, self._now
-        if isinstance(now, PromptPass):
-            assert now.embeddings is not None
-            seen = (shared.per_key["real"] & ~shared.per_key["hidden"]).to(hidden.device)
-            seen = seen[:, None, : now.embeddings.shape[1]]
-            seen = seen.to(torch.promote_types(hidden.dtype, torch.float32))
-            shared.other["pooled"] = seen @ now.embeddings.to(seen.dtype)
-            shared.other["pooled_count"] = seen.sum(-1, keepdim=True)
-        else:
-            shared.other["pooled"].add_(hidden[:, :1])
-            shared.other["pooled_count"].add_(1)
-        return shared.other["pooled"] / shared.other["pooled_count"]
+        if (embeddings := self._running.embeddings) is not None:
+            seen = self.attention.seen_by_contrast()[:, None, : embeddings.shape[1]]
+            seen = seen.to(hidden.device, torch.promote_types(hidden.dtype, torch.float32))
+            total, count = seen @ embeddings.to(seen.dtype), seen.sum(-1, keepdim=True)
+            self.attention.carry({"pooled": total, "pooled count": count})
+            return total / count
+        carried = self.attention.carried()
+        return carried["pooled"].add_(hidden[:, :1]) / carried["pooled count"].add_(1)
 
     def _stop_early(self, stop_layer: int | None) -> None:
         """Swap the row's early state in after the last layer; the model's own head reads it."""
@@ -222,11 +218,11 @@ class SteeredModel:
             return
 
         def capture(hidden: Tensor) -> None:
-            self._now.stopped_state = hidden[..., -1:, :].clone()
+            self._running.stopped_state = hidden[..., -1:, :].clone()
 
         def swap(hidden: Tensor) -> Tensor:
-            assert self._now.stopped_state is not None
-            return _replace_last(hidden, self._now.stopped_state)
+            assert self._running.stopped_state is not None
+            return _replace_last(hidden, self._running.stopped_state)
 
         if stop_layer:
             _on_input(layers[stop_layer], capture)
@@ -237,12 +233,12 @@ class SteeredModel:
         norm = self.adapter.part(last, "input norm")
 
         def capture(output: Tensor) -> Tensor:
-            self._now.stopped_state = output[..., -1:, :]
+            self._running.stopped_state = output[..., -1:, :]
             return output
 
         def swap(output: Tensor) -> Tensor:
-            assert self._now.stopped_state is not None
-            return _replace_last(output, norm(self._now.stopped_state.to(output)))
+            assert self._running.stopped_state is not None
+            return _replace_last(output, norm(self._running.stopped_state.to(output)))
 
         on_output(sites[shortcut.layer], capture)
         _on_input(
@@ -257,7 +253,6 @@ class SteeredModel:
             tokens = self.tokens(inputs)
             back = torch.arange(1 - tokens.shape[1], 1, device=tokens.device)
             inputs = {**inputs, positions: (now.slot + back).unsqueeze(0)}
-        self._positioned = inputs.get(positions) is not None
         names = [self.prefix + name for name in self.adapter.per_token_inputs]
         inputs = map_tokens(inputs, names, _repeat_last)
         if inputs.get("logits_to_keep"):

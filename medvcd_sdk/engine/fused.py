@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from medvcd_sdk.engine.memory import Memory
-from medvcd_sdk.engine.passes import Layer, Pass, as_bias
+from medvcd_sdk.engine.passes import LayerInputs, Pass, as_bias
 from medvcd_sdk.plugin.attention import Bias
 
 
@@ -21,7 +21,7 @@ def extra_keys(memory: Memory) -> int:
 
 def keep_bias(
     now: Pass,
-    layer: Layer,
+    layer: LayerInputs,
     memory: Memory,
     bias: Bias,
     query: Tensor,
@@ -35,7 +35,7 @@ def keep_bias(
         memory.per_key["bias"] = query.new_zeros(*query.shape[:4], count + capacity)
         memory.per_key["bias"][..., :count].fill_(-torch.inf)
     held = memory.per_key["bias"][:, :, :, 0]
-    held[..., count:][..., layer.keys.window].copy_(where_active(bias.logits, 0))
+    held[..., count:][..., layer.visibility.window].copy_(where_active(bias.logits, 0))
     if extra:
         held[..., :count].copy_(where_active(extra.bias, -torch.inf))
         for name, states in (("keys", extra.keys), ("values", extra.values)):
@@ -56,24 +56,26 @@ def add_unsteered_rows(memory: Memory, rows: int, padding: int) -> None:
 
 def attend(
     now: Pass,
-    layer: Layer,
+    layer: LayerInputs,
     memory: Memory,
     renewals: int,
     position_bias: Tensor | None,
     query: Tensor,
 ) -> Tensor:
     """The output for (batch, heads, group, 1 or 2, width) queries, after so many `renewals`."""
-    keys, key, value = layer.keys, layer.key, layer.value
+    visibility, key, value = layer.visibility, layer.key, layer.value
     count, length, bias = extra_keys(memory), key.shape[2], memory.per_key.get("bias")
-    if bias is not None and keys.window.start:
-        bias = torch.cat([bias[..., :count], bias[..., count + keys.window.start :]], -1)
+    if bias is not None and visibility.window.start:
+        bias = torch.cat([bias[..., :count], bias[..., count + visibility.window.start :]], -1)
     # The sum is taken over the spare room too, which keeps its rows aligned as CUDA wants them.
     room = (count, 0 if bias is None else bias.shape[-1] - count - length)
-    if (form := ("fused", *map(str, room))) not in keys.derived:
-        with now.shared_work():
-            seen = keys.seen.expand(-1, -1, query.shape[2], -1, -1)
-            keys.derived[form] = pad(as_bias(seen, query.dtype, -torch.inf), room).contiguous()
-    mask = keys.derived[form]
+
+    def laid_out() -> Tensor:
+        with now.for_all_layers():
+            seen = visibility.seen.expand(-1, -1, query.shape[2], -1, -1)
+            return pad(as_bias(seen, query.dtype, -torch.inf), room).contiguous()
+
+    mask = visibility.form(("fused", query.shape[2], count, str(room[1])), laid_out)
     if position_bias is not None:
         mask = mask + pad(position_bias.to(mask.dtype), room)
     if bias is not None:

@@ -16,7 +16,6 @@ from medvcd_sdk.engine.drafting import Drafts
 from medvcd_sdk.engine.own_copy import Setup
 from medvcd_sdk.engine.plan import Plan, make_plan
 from medvcd_sdk.engine.prefill import Prefilled
-from medvcd_sdk.hf.caches import length_of
 from medvcd_sdk.hf.loop import Kwargs, PreparedCall
 from medvcd_sdk.plugin.method import Engine, Method, Need, Step
 from medvcd_sdk.plugin.review import Reviewer
@@ -84,10 +83,7 @@ class _Search:
             around = around_cutoff(configured, method.cutoff)
             drafts = Drafts(decoder, reviewer, call, first_inputs, *around)
             criteria = _ObservedCriteria(call.stopping_criteria, drafts.stop)
-            output = self._run(call, decoder, drafts, criteria, [drafts.ban], [drafts.sample])
-        # Tokens that were taken back lie among the others, so only the prompt is of use.
-        decoder.cache.crop(decoder.prompt_length - length_of(decoder.cache))
-        return output
+            return self._run(call, decoder, drafts, criteria, [drafts.ban], [drafts.sample])
 
     def _run(
         self,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from medvcd_sdk.engine import resume
-from medvcd_sdk.engine.plan import Plan, Speed
+from medvcd_sdk.engine.plan import NoSpeedUps, Plan
 from medvcd_sdk.engine.prefill import Prefilled, prefill
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.hf.copying import WeightSharingCopy, core_of
@@ -70,7 +70,7 @@ class Setup:
     model: Any
     adapter: Adapter
     encodings: EncodingCache | None
-    speed: Speed | None
+    speed: NoSpeedUps | None
     """None skips every optimisation, so that plain logits equal the unwrapped model's."""
 
     @contextmanager

@@ -3,10 +3,10 @@
 A pass holds any prompt tokens, then the newest token, then its contrast row if there is one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +14,31 @@ from torch import Tensor
 from medvcd_sdk.engine.memory import Memory
 from medvcd_sdk.ops import MASKED
 
+Form = TypeVar("Form")
+
 
 def prepend_by_copying(states: Tensor, extra: Tensor, version: object) -> Tensor:
     """`extra` keys or values, and then a layer's own."""
     return torch.cat([extra, states], 2)
 
 
-@dataclass(kw_only=True)
+@dataclass
+class AttentionNotes:
+    """What the steered attention notes down during one pass. Nothing else writes to it."""
+
+    sites_run: int = 0
+    visibilities: dict[Any, "Visibility"] = field(default_factory=dict)
+    handed_on: dict[str, Tensor] = field(default_factory=dict)
+    hidden: Tensor | None = None
+    """The keys that a method has hidden from the contrast row since the pass began."""
+    renewed_late: list[Any] = field(default_factory=list)
+    history: list[Memory] = field(default_factory=list)
+    """Each layer's, as it stood before a prompt's last token, where a later call resumes."""
+    last_attention: list[Tensor] = field(default_factory=list)
+    """That token's, in each layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pass:
     """One forward pass. Its numbers are tensors where the pass is to be compiled."""
 
@@ -41,27 +59,21 @@ class Pass:
     """Puts extra keys or values before a layer's own. The third argument changes when they do."""
     shared_work: Callable[[], AbstractContextManager[None]] = nullcontext
     """Encloses work that one layer does for all."""
+    notes: AttentionNotes = field(default_factory=AttentionNotes)
 
-    # What the layers find, for each other and for whoever runs the pass.
-    views: dict[Any, "Keys"] = field(default_factory=dict)
-    handed_on: dict[str, Tensor] = field(default_factory=dict)
-    renewed_late: list[Any] = field(default_factory=list)
-    early_states: list[Tensor] = field(default_factory=list)
-    stopped_state: Tensor | None = None
-    sites_run: int = 0
+    def for_all_layers(self) -> AbstractContextManager[None]:
+        """`shared_work`, unless the masks now depend on what an earlier layer chose."""
+        return self.shared_work() if self.notes.hidden is None else nullcontext()
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PromptPass(Pass):
     """The pass that reads a prompt, or the part of it that the cache lacks."""
 
     real: Tensor
     """Which of its tokens are not padding: (batch, tokens), bool."""
-    embeddings: Tensor | None = None
-    """Of the prompt so far, unless the model keeps several residual streams."""
-    history: list[Memory] = field(default_factory=list)
-    """Each layer's, as it stood before the last token, which is where a later call resumes."""
-    last_attention: list[Tensor] = field(default_factory=list)
+    earlier_embeddings: Tensor | None = None
+    """Those of the part that the cache holds."""
 
 
 def as_visible(mask: Tensor) -> Tensor:
@@ -88,7 +100,7 @@ def for_last_queries(per_query: Tensor, own: Tensor, queries: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Keys:
+class Visibility:
     """What the last queries may see. Layers that are given the same mask share one."""
 
     source: Tensor | None
@@ -103,8 +115,15 @@ class Keys:
     visual: Tensor | None
     """Bool: (batch, 1, keys)."""
     wide: torch.dtype
-    derived: dict[Any, Any] = field(default_factory=dict)
-    """Other forms of the mask, each made by the first layer that wants it."""
+    """The precision of logits: float32 or wider."""
+    _forms: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def form(self, name: Hashable, make: Callable[[], Form]) -> Form:
+        """Another form of the mask. The first layer that wants it makes it, for all."""
+        if name not in self._forms:
+            self._forms[name] = make()
+        form: Form = self._forms[name]
+        return form
 
     @property
     def visible(self) -> Tensor:
@@ -114,18 +133,15 @@ class Keys:
     @property
     def bias(self) -> Tensor:
         """`seen` as a term to add to logits."""
-        if "bias" not in self.derived:
-            self.derived["bias"] = as_bias(self.seen, self.wide)
-        bias: Tensor = self.derived["bias"]
-        return bias
+        return self.form("bias", lambda: as_bias(self.seen, self.wide))
 
 
-class Layer(NamedTuple):
+class LayerInputs(NamedTuple):
     """What one attention module hands over beside its queries."""
 
     site: int
     """Its place among the adapter's sites."""
-    keys: Keys
+    visibility: Visibility
     key: Tensor
     value: Tensor
     """Both (batch, heads, keys, width)."""
@@ -137,7 +153,7 @@ class Layer(NamedTuple):
     def logits(self, query: Tensor, key: Tensor) -> Tensor:
         """(batch, heads, ..., width) queries on (batch, heads, keys, width) keys."""
         # In 16 bits, an offset that all the logits share would round their differences away.
-        wide = self.keys.wide
+        wide = self.visibility.wide
         logits: Tensor = (query.flatten(2, -2).to(wide) * self.scaling) @ key.to(wide).mT
         logits = torch.unflatten(logits, 2, query.shape[2:-1])
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap

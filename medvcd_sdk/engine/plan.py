@@ -19,7 +19,7 @@ from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need
 
 
-class Speed:
+class NoSpeedUps:
     """The places where a call may be made quicker. This one leaves them as they are."""
 
     compiles = False
@@ -52,7 +52,7 @@ class Plan:
     """The adapter's visual tokens, unless the method is off."""
     active: Tensor | None
     """The prompts that have an image, (batch,) bool; None if all have."""
-    speed: Speed
+    speed: NoSpeedUps
     steers_attention: bool
     """Whether the engine computes the attention, in the model's place."""
     bit_exact: bool
@@ -80,7 +80,7 @@ def make_plan(
     adapter: Adapter,
     method: Method,
     arguments: Kwargs,
-    speed: Speed | None,
+    speed: NoSpeedUps | None,
     *,
     prompt_only: bool = False,
 ) -> Plan:
@@ -114,6 +114,17 @@ def make_plan(
             message = f"Rows {rows} hold no image, so they are decoded without {method.name}."
             warnings.warn(message, NoImageWarning, stacklevel=4)
     steers = compiled or bool(method.needs & (ATTENTION_NEEDS | {Need.HIDDEN_STATES}))
-    exact, speed = speed is None and not resumed, speed or Speed()
+    exact, speed = speed is None and not resumed, speed or NoSpeedUps()
     steers |= not config.output_attentions and speed.wants_attention(adapter)
-    return Plan(method, inputs, repadded, cache, resumed, visual, active, speed, steers, exact)
+    return Plan(
+        method=method,
+        inputs=inputs,
+        repadded=repadded,
+        given_cache=cache,
+        resumed=resumed,
+        visual=visual,
+        active=active,
+        speed=speed,
+        steers_attention=steers,
+        bit_exact=exact,
+    )

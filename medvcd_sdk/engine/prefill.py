@@ -10,7 +10,7 @@ from torch import Tensor
 
 from medvcd_sdk.engine import resume
 from medvcd_sdk.engine.attention import SteeredAttention, spare_room
-from medvcd_sdk.engine.forward import SteeredModel
+from medvcd_sdk.engine.forward import Ran, SteeredModel
 from medvcd_sdk.engine.passes import PromptPass
 from medvcd_sdk.engine.plan import Plan
 from medvcd_sdk.engine.prompt_attention import sees_ahead
@@ -49,7 +49,7 @@ def make_room(model: SteeredModel, length: int, device: torch.device) -> int:
 
 def forgetting_contrast_row(model: SteeredModel, cache: Any) -> AbstractContextManager[None]:
     """Drop the key and value that the enclosed pass stores for its contrast row, if it has one."""
-    if not model.row:
+    if not model.contrast_row:
         return nullcontext()
     return caches.forgetting_last_token(cache, model.adapter.image_cache_layers)
 
@@ -70,16 +70,16 @@ def prefill(
         visual = plan.visual if method.needs & ATTENTION_NEEDS else None
         attention = SteeredAttention(adapter, method, visual, real, plan.active, history)
     model = SteeredModel(adapter, method, call.generator, attention, studied)
-    read: list[tuple[PromptPass, Step]] = []
+    read: list[tuple[PromptPass, Ran]] = []
 
     def forward(**inputs: Any) -> Any:
         now = _prompt_pass(plan, model, cache, inputs)
         with forgetting_contrast_row(model, cache):
-            output, step = model.run(inputs, now, now.real.new_zeros((), dtype=torch.long))
-        read.append((now, step))
-        return output
+            ran = model.run(inputs, now, now.real.new_zeros((), dtype=torch.long))
+        read.append((now, ran))
+        return ran.output
 
-    in_prompt = model.row and not adapter.image_in_cross_attention
+    in_prompt = model.contrast_row and not adapter.image_in_cross_attention
     with explaining_image_mismatch(
         new_turn=bool(resumed and media_of(adapter, plan.inputs)),
         repeats_image_token=bool(
@@ -87,8 +87,8 @@ def prefill(
         ),
     ):
         output = call.read_prompt(forward, cache)
-    ((now, step),) = read
-    resume.remember(cache, _state(plan, model, copy, now))
+    ((now, (_, step, embeddings)),) = read
+    resume.remember(cache, _state(plan, model, copy, now, embeddings))
     prompts, count, active = len(call.prompt_ids), len(call.input_ids), plan.active
     if count > prompts:
         rows = torch.arange(count, device=step.logits.device) * prompts // count
@@ -103,7 +103,7 @@ def prefill(
             attention.reorder(rows)
         output, fields, active = map_tensors(spread, (output, vars(step), active))
         step = Step(**fields)
-    return Prefilled(model, cache, output, step, active, now.last_attention)
+    return Prefilled(model, cache, output, step, active, now.notes.last_attention)
 
 
 def _cache_of(plan: Plan, call: PreparedCall) -> Any:
@@ -132,19 +132,23 @@ def _prompt_pass(plan: Plan, model: SteeredModel, cache: Any, inputs: dict[str, 
         slot=length - 1,
         length=make_room(model, length, tokens.device),
         real=real.bool(),
-        embeddings=plan.resumed.embeddings if plan.resumed else None,
+        earlier_embeddings=plan.resumed.embeddings if plan.resumed else None,
         **(model.attention.schedule(0) if model.attention else {}),
     )
 
 
 def _state(
-    plan: Plan, model: SteeredModel, copy: WeightSharingCopy, now: PromptPass
+    plan: Plan,
+    model: SteeredModel,
+    copy: WeightSharingCopy,
+    now: PromptPass,
+    embeddings: Tensor | None,
 ) -> resume.PromptState:
     media = media_of(model.adapter, plan.inputs)
     causal = "token_type_ids" not in plan.inputs
     if model.attention:
         queries = now.real.shape[1] + model.attention.queries - 1
-        views = [keys for (cross, *_), keys in now.views.items() if not cross]
+        views = [keys for (cross, *_), keys in now.notes.visibilities.items() if not cross]
         causal = not any(sees_ahead(keys, queries) for keys in views)
     return resume.PromptState(
         ids=prompt_ids(plan.inputs)[:, :-1],
@@ -152,7 +156,7 @@ def _state(
         # After a turn that added images, no one set of arguments describes them all.
         media=(plan.resumed.media if not media else {}) if plan.resumed else media,
         left_on_model=copy.tensors_set_during_forward(model.adapter.model),
-        history=now.history or None,
-        embeddings=None if now.embeddings is None else now.embeddings[..., :-1, :],
+        history=now.notes.history or None,
+        embeddings=None if embeddings is None else embeddings[..., :-1, :],
         reusable=causal and plan.method.needs.isdisjoint(resume.STEERS_PROMPT),
     )

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
@@ -43,7 +44,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 def _reads_settings(needs: Any) -> bool:
     """Whether a class's `needs` is a property that depends on the method's settings."""
     with suppress(AttributeError, TypeError):
-        needs.fget(None)
+        needs.fget(None)  # Without a method to read, this fails if it reads any setting.
         return False
     return isinstance(needs, property)
 
@@ -64,6 +65,11 @@ def _check_hooks(method: Method) -> None:
     name, needs = method.name, method.needs
     if not any(map(method.defines, ("needs", *_ACTS))):
         raise PluginError(f"{name} would do nothing: it defines none of {', '.join(_ACTS)}.")
+    missing = [hook for hook in (*HOOKS, "score") if not method.defines(hook)]
+    for member in set(dir(type(method))) - set(dir(Method)):
+        close = get_close_matches(member, missing, 1, 0.88)
+        if close and inspect.isfunction(getattr(type(method), member)) and member[0] != "_":
+            raise PluginError(f"{name} defines `{member}`, which is no hook. Is it `{close[0]}`?")
     for hook, need in HOOKS.items():
         if method.defines(hook) and need not in needs and not _turned_off(method, hook):
             raise PluginError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from medvcd_sdk.engine.history import History
-from medvcd_sdk.engine.passes import Layer, Pass, PromptPass
+from medvcd_sdk.engine.passes import LayerInputs, Pass, PromptPass
 from medvcd_sdk.plugin.adapter import Site
 from medvcd_sdk.plugin.attention import Attention
 
@@ -21,7 +21,7 @@ _MOST_STACKED_BYTES = 2**26
 class Newest(NamedTuple):
     """One layer's inputs for the newest token and its contrast row."""
 
-    layer: Layer
+    layer: LayerInputs
     query: Tensor
     """(batch, heads, group, 1 or 2, width)."""
     position_bias: Tensor | None
@@ -35,18 +35,18 @@ def weigh(
 ) -> tuple[Tensor, Attention]:
     """Both queries' weights, and what a method sees of them. This brings the history up to date."""
     layer, query, position_bias, history, waiting = newest
-    keys, key = layer.keys, layer.key.to(layer.keys.wide)
-    logits, has_row = layer.logits(query, key) + keys.bias, query.shape[3] > 1
+    visibility, key = layer.visibility, layer.key.to(layer.visibility.wide)
+    logits, has_row = layer.logits(query, key) + visibility.bias, query.shape[3] > 1
     if position_bias is not None:
         logits = logits + position_bias
     weights = logits.softmax(-1)
     if has_row and site.cross:
         # With the whole image hidden the row reads nothing, not an even mix of it.
-        weights = weights * keys.seen
+        weights = weights * visibility.seen
     if history and now.catches_up and waiting is not None and not isinstance(now, PromptPass):
         history.add_waiting(now, layer._replace(key=key), waiting, site.cross)
     elif history and now.catches_up:
-        history.add(keys, weights[:, :, :, :1], keys.own.unsqueeze(0))
+        history.add(visibility, weights[:, :, :, :1], visibility.own.unsqueeze(0))
     return weights, Attention(
         layer=site.layer,
         cross=site.cross,
@@ -59,15 +59,15 @@ def weigh(
         values=layer.value,
         logits_for=partial(layer.logits, query[:, :, :, 0]),
         position_bias=None if position_bias is None else position_bias[:, :, :, 0],
-        visible=keys.visible,
-        mask=keys.bias[:, :, :, 0],
-        own=keys.own,
-        visual=keys.visual,
+        visible=visibility.visible,
+        mask=visibility.bias[:, :, :, 0],
+        own=visibility.own,
+        visual=visibility.visual,
         received=history.received if history else None,
         to_image=history.to_image if history else None,
         per_key=per_key,
         memory=memory,
-        handed_on=now.handed_on,
+        handed_on=now.notes.handed_on,
     )
 
 
@@ -77,7 +77,7 @@ def alike(layers: Sequence[Newest]) -> Iterator[list[Newest]]:
     for each in layers:
         layer = each.layer
         shapes = each.query.shape, layer.value.shape, each.position_bias is None
-        groups[id(layer.keys), layer.scaling, shapes].append(each)
+        groups[id(layer.visibility), layer.scaling, shapes].append(each)
     for group in groups.values():
         size = max(1, _MOST_STACKED_BYTES // group[0].layer.key.nbytes)
         yield from (group[start : start + size] for start in range(0, len(group), size))
@@ -90,12 +90,12 @@ def stacked(group: Sequence[Newest]) -> Newest:
         return None if parts[0] is None else torch.cat(list(parts))
 
     layers, queries, position_biases, histories, waiting = zip(*group, strict=True)
-    keys, count = layers[0].keys, len(group)
-    keys = replace(
-        keys, seen=join([keys.seen] * count), visual=join([keys.visual] * count), derived={}
+    visibility, count = layers[0].visibility, len(group)
+    visibility = replace(
+        visibility, seen=join([visibility.seen] * count), visual=join([visibility.visual] * count)
     )
     layer = layers[0]._replace(
-        keys=keys,
+        visibility=visibility,
         **{
             n: join([getattr(each, n) for each in layers])
             for n in ("key", "value", "position_bias")

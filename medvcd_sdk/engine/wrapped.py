@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from medvcd_sdk.engine.dual import Similarities, decide, similarities
 from medvcd_sdk.engine.generation import Observer, generate
 from medvcd_sdk.engine.own_copy import Setup, adapter_for
-from medvcd_sdk.engine.plan import Speed
+from medvcd_sdk.engine.plan import NoSpeedUps
 from medvcd_sdk.engine.refusals import check_model
 from medvcd_sdk.engine.unsteered import read_prefix
 from medvcd_sdk.errors import OptionError, UnsupportedError
@@ -91,7 +91,7 @@ class Wrapped(nn.Module):
             self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
         needs, encodings, speed = self.method.needs, self.encodings, None
         if needs or self.compiler or encodings is not None:
-            speed = _speed.Quick(self.compiler) if _speed else Speed()
+            speed = _speed.SpeedUps(self.compiler) if _speed else NoSpeedUps()
         if encodings is None and needs & {Need.BRANCH, Need.HIDDEN_STATES}:
             encodings = EncodingCache(sys.maxsize)  # This call may read the same pixels again.
         return Setup(self.unwrapped, self.adapter, encodings, speed)
@@ -125,7 +125,8 @@ class Wrapped(nn.Module):
             return generate(self._setup(), self.method, kwargs, on_step, on_review)
 
     def prefill(self, **inputs: Any) -> Any:
-        """A `cache` for prompts that start with all but the last of these tokens."""
+        """Read one prompt, given as `generate`'s arguments, and return a `cache` for prompts that
+        start with all but the last of its tokens."""
         return read_prefix(self._setup(), inputs)
 
     def describe(self, **inputs: Any) -> str:
@@ -207,6 +208,8 @@ def wrap(
     """Apply a decoding method to `model`, which is neither copied nor changed.
 
     `method` is a name, a Method or a file from `medvcd tune`; `options` are its settings.
+    `adapter` is the name, class or instance of one, if not the one that would be found. `compile`
+    runs the steps as compiled code on a CPU, and as recorded graphs on a GPU.
     Wrapping a wrapped model replaces its method. A dual encoder gives a WrappedDual.
     """
     chosen = make_method(method, **options)

@@ -145,8 +145,6 @@ class Adapter(ABC):
 
     @cached_property
     def _no_side_questions(self) -> str | None:
-        if self.model.config.model_type in ("paligemma", "paligemma2"):
-            return "its image's tokens see the question, so no other can share them"
         if "position_ids" not in inspect.signature(self.model.forward).parameters:
             return "it counts positions itself, so no token can be taken back"
         return None

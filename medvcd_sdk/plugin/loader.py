@@ -14,9 +14,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from PIL.Image import Image
 from torch import nn
-from transformers.utils import cached_file
 
 from medvcd_sdk.errors import CheckpointError
+from medvcd_sdk.hf.hub import optional_file
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,7 @@ class Checkpoint:
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file of the checkpoint, or {} if it has none of that name."""
         with self._reaching():
-            path = cached_file(
-                self.place,
-                name,
-                revision=self.revision,
-                _raise_exceptions_for_missing_entries=False,
-            )
+            path = optional_file(self.place, name, self.revision)
         try:
             return dict(json.loads(Path(path).read_bytes())) if path else {}
         except (TypeError, ValueError, RecursionError) as error:

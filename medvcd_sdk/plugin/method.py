@@ -97,8 +97,9 @@ class Branch:
     """A changed prompt that rides along as extra batch rows. Make one kind of change."""
 
     distort: Callable[[Tensor], Tensor] | None = None
-    """Applied to the normalised pixels of each image or tile. This and the next take Need.PIXELS;
-    the others take Need.IMAGE_IN_PROMPT."""
+    """Applied to the normalised pixels of each image or tile: (3, height, width), or (patches,
+    values) where the processor gives patches. This and the next take Need.PIXELS; the others
+    take Need.IMAGE_IN_PROMPT."""
     distort_tile: Callable[[Tile], Tensor] | None = None
     """As `distort`, but it is told which pixels each token stands for. A Tile's `tokens` count the
     visual tokens of all rows in turn, so they index `tensor[prompt.visual]`."""
@@ -234,7 +235,7 @@ class Method:
         return False
 
     def steers_layer(self, layer: int) -> bool:
-        """Whether `attend` and `attend_prompt` act in this layer. The others stay fused."""
+        """Whether `attend`, `attend_prompt` and `attention_bias` act in this layer."""
         return True
 
     def attention_bias(self, attention: Attention) -> Bias:
@@ -254,7 +255,7 @@ class Method:
         return mix_with_bias(attention, self.attention_bias) if biased else Mix(attention.weights)
 
     def attend_prompt(self, attention: PromptAttention) -> Tensor:
-        """Return new logits for a block of the prompt. Called with Need.PROMPT_ATTENTION."""
+        """Return new logits, shaped like `attention.logits`. Called with Need.PROMPT_ATTENTION."""
         raise NotImplementedError
 
     def contrast_row(self) -> ContrastRow:
@@ -280,7 +281,7 @@ class Method:
         return {}
 
     def edit_states(self, states: States) -> Tensor:
-        """Return the states to use in place of these. Called with Need.HIDDEN_STATES."""
+        """Return what takes the place of `states.hidden`. Called with Need.HIDDEN_STATES."""
         raise NotImplementedError
 
     def reviewer(self, examination: Examination) -> Reviewer:

@@ -6,7 +6,7 @@ from functools import partial
 
 from transformers import DynamicCache, DynamicLayer
 
-from medvcd_sdk.engine.plan import Speed
+from medvcd_sdk.engine.plan import NoSpeedUps
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.speed.compiler import Compiler
@@ -14,10 +14,10 @@ from medvcd_sdk.speed.growing import GrowingSteps
 from medvcd_sdk.speed.layers import quicken_layers, without_cudnn_attention
 from medvcd_sdk.speed.static import StaticSteps
 
-__all__ = ["Compiler", "Quick"]
+__all__ = ["Compiler", "SpeedUps"]
 
 
-class Quick(Speed):
+class SpeedUps(NoSpeedUps):
     """Quicker forms of some layers, a cache that grows in place and, with a compiler, its steps."""
 
     def __init__(self, compiler: Compiler | None) -> None:

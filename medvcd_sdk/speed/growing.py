@@ -1,5 +1,6 @@
 """Uncompiled decoding steps, on a cache that grows in place."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class GrowingSteps(Steps):
         """Read one more token in each row."""
         adapter = self.model.adapter
         if self.index == _PACKING_PAYS_AFTER:
-            rows = len(self.model.tokens(inputs)) * (2 if self.model.row else 1)
+            rows = len(self.model.tokens(inputs)) * (2 if self.model.contrast_row else 1)
             pack_weights([*adapter.decoder.modules(), adapter.head], rows)
         if not self._unobserved or inputs.get("output_hidden_states"):
             return super().run(inputs)
@@ -70,9 +71,7 @@ class GrowingSteps(Steps):
     def next_pass(self, device: torch.device) -> Pass:
         """The pass, whose extra keys go into the room in front."""
         self._fronts.clear()
-        now = super().next_pass(device)
-        now.prepend = self._fronts.prepend
-        return now
+        return replace(super().next_pass(device), prepend=self._fronts.prepend)
 
     def close(self) -> None:
         """Put the cache's own layers back."""

@@ -14,6 +14,7 @@ from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.errors import MedVCDError, OptionError
 from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.methods.medvcd import MedVCD
+from medvcd_sdk.plugin.attention import Bias
 from medvcd_sdk.plugin.method import HOOKS, Attention, Branch, Method, Mix, Need, Prompt, Step
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
 from medvcd_sdk.testing import probes
@@ -87,7 +88,19 @@ def _watched(method: Method) -> Method:
         )
         return scored
 
+    def returning(hook: str, kind: type) -> Any:
+        def checked(*args: Any) -> Any:
+            result = getattr(method, hook)(*args)
+            expect(
+                isinstance(result, kind), f"`{hook}` of {name} does not return a {kind.__name__}"
+            )
+            return result
+
+        return checked
+
+    kinds = {"attention_bias": Bias, "attend_prompt": Tensor, "edit_states": Tensor}
     watched = copy(method)
+    vars(watched).update({hook: returning(hook, kind) for hook, kind in kinds.items()})
     vars(watched).update(attend=attend, branch=branch, score=score)
     return watched
 

@@ -22,7 +22,7 @@ def storage(model):
 def steered(model, inputs, **settings):
     """Med-VCD's logits, after which the weights must be where and what they were."""
     before = storage(model)
-    logits = run(wrap(model), inputs, **settings).logits
+    logits = run(wrap(model, alpha=0.3), inputs, **settings).logits
     assert storage(model) == before
     return logits
 

@@ -128,6 +128,29 @@ def test_a_bias_equals_the_same_steering_by_weights(family):
     assert_close(found.logits, expected.logits)
 
 
+def test_a_bias_leaves_out_the_layers_that_the_method_does_not_steer(model):
+    found, expected = (
+        run(
+            wrap(model, type("Second", (kind,), {"steers_layer": lambda _, n: n == 1})),
+            tiny.prompt(),
+        )
+        for kind in (ByBias, ByWeights)
+    )
+    assert_close(found.logits, expected.logits)
+
+
+def test_a_branch_that_the_model_cannot_take_is_refused_even_if_undeclared():
+    class Blanking(Method):
+        name = "blanking"
+
+        def branch(self, prompt):
+            return Branch(blank=prompt.visual)
+
+    model, inputs = tiny_model("mllama")
+    with pytest.raises(UnsupportedError, match="cross-attention"):
+        run(wrap(model, Blanking), inputs)
+
+
 def test_the_prompt_is_steered_and_its_cache_serves_no_other_method(model):
     inputs = tiny.prompt()
     visual = inputs["input_ids"] == tiny.IMAGE
@@ -250,9 +273,18 @@ class Misspelt(Method):
         return -step.logits
 
 
+class MisspeltBesideACutoff(Misspelt):
+    cutoff = 0.1
+
+
 @pytest.mark.parametrize(
     ("method", "message"),
-    [(Undeclared, "never runs"), (AddedToABaseline, "never runs"), (Misspelt, "do nothing")],
+    [
+        (Undeclared, "never runs"),
+        (AddedToABaseline, "never runs"),
+        (Misspelt, "do nothing"),
+        (MisspeltBesideACutoff, "Is it `score`"),
+    ],
 )
 def test_a_hook_that_would_never_run_is_refused(model, method, message):
     with pytest.raises(PluginError, match=message):

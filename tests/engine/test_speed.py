@@ -6,6 +6,7 @@ import torch
 
 from medvcd_sdk import wrap
 from medvcd_sdk.speed import layers
+from medvcd_sdk.testing.catalogue import tiny_model
 from medvcd_sdk.testing.probes import run
 
 
@@ -35,3 +36,10 @@ def test_what_a_caller_gets_can_be_trained_on():
     model.lm_head.register_forward_hook(lambda _, __, output: seen.append(output))
     run(wrap(model), tiny.prompt())
     assert not any(tensor.is_inference() for tensor in seen)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "gemma3"])
+def test_only_a_norm_that_is_llamas_is_fused(family):
+    model = tiny_model(family)[0]
+    layers.quicken_layers(model)
+    assert ("forward" in vars(model.get_decoder().norm)) == (family != "gemma3")
