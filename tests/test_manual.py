@@ -1,24 +1,45 @@
-"""The README's snippets and the examples run, on a tiny model in place of SmolVLM."""
+"""The README, the tutorials and the examples run, on a tiny model in place of SmolVLM."""
 
+import json
+import math
 import re
 import runpy
 import shlex
 import shutil
 import sys
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 
-from medvcd_sdk import samples
+from medvcd_sdk import Method, samples, wrap
 from medvcd_sdk.cli import app
+from medvcd_sdk.plugin import hookspecs
+from medvcd_sdk.plugin.method import Mix, Need
+from medvcd_sdk.plugin.registry import registry
+from medvcd_sdk.testing.probes import run
+from medvcd_sdk.vlm.model import ABSTENTION
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text("utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text("utf-8")
+
+
+def blocks(language, text=README):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(shell):
+    """The arguments of each `medvcd` command."""
+    lines = map(shlex.split, shell.replace("\\\n", "").splitlines())
+    return [words[1:] for words in lines if words[0] == "medvcd"]
 
 
 @pytest.fixture
@@ -52,15 +73,123 @@ def test_ci_runs_the_readmes_test_command():
     assert blocks("sh")[1].strip() in (ROOT / ".ci/run").read_text()
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_the_examples(script, smolvlm_folder, monkeypatch, capsys):
-    monkeypatch.setattr(samples, "DEMO_MODEL", str(smolvlm_folder))
-    monkeypatch.setattr(sys, "argv", [str(script), "--rehearse"])
-    runpy.run_path(str(script))
-    assert len(capsys.readouterr().out.splitlines()) >= 3
+@pytest.fixture(scope="module")
+def plugin():
+    """What the plugin tutorial defines. Running it runs its conformance checks."""
+    names = {"__name__": __name__}
+    for snippet in blocks("python", page("plugins").partition("### The conformance check")[0]):
+        exec(snippet, names)
+    return SimpleNamespace(**names)
+
+
+def test_the_plugin_tutorials_methods_run_by_name(plugin, desk, smolvlm_folder, monkeypatch):
+    found = []
+    plugin.medvcd_register_methods(found.append)
+    for method in found:
+        monkeypatch.setitem(registry().methods, method.name, method)
+    (shell,) = blocks("sh", page("plugins"))
+    shutil.copy("scans/a.png", ".")
+    command = commands(shell.replace("MODEL", str(smolvlm_folder)))[-1]
+    app([*command, "--max-new-tokens", "2"], standalone_mode=False)
+    (answers,) = Path("runs/mine").glob("answers-*.jsonl")
+    records = list(map(json.loads, answers.read_text("utf-8").splitlines()))
+    assert Counter(r["family"] for r in records) == {"plain": 1, "image-boost": 1, "image-bias": 2}
+    assert not any(record.get("error") for record in records)
+
+
+def test_the_plugin_tutorials_bias_multiplies_the_odds_on_the_image(plugin):
+    @dataclass(frozen=True)
+    class ByWeights(Method):
+        name = "by-weights"
+
+        def attend(self, attention):
+            weights = attention.weights * torch.where(attention.visual.unsqueeze(2), math.e**2, 1)
+            return Mix(weights / weights.sum(-1, keepdim=True))
+
+    model, inputs = tiny.llava(), tiny.prompt()
+    biased, weighed = (
+        run(wrap(model, method), inputs).logits
+        for method in (plugin.ImageBias(strength=2), ByWeights())
+    )
+    torch.testing.assert_close(biased, weighed, atol=1e-4, rtol=0)
+
+
+def test_the_plugin_tutorials_boost_favours_the_head_that_neglects_the_image(plugin):
+    weights = torch.tensor([[0.1, 0.9, 0], [0.8, 0.2, 0]]).view(1, 2, 1, 3)
+    attention = SimpleNamespace(weights=weights, visual=torch.tensor([[[True, False, False]]]))
+    mixed = plugin.ImageBoost().attend(attention).weights
+    neglecting, attentive = (mixed / weights)[0, :, 0, 0]
+    assert neglecting > attentive > 1
+    assert mixed.sum(-1).allclose(torch.tensor(1.0)) and not mixed[..., 2].any()
+
+
+def test_the_plugin_tutorials_adapter_finds_the_tagged_span(plugin):
+    model = SimpleNamespace(config=SimpleNamespace(image_tags=(7, 8)))
+    assert plugin.TaggedSpanAdapter.matches(model)
+    ids = torch.tensor([[1, 7, 3, 3, 8, 2]])
+    visual = plugin.TaggedSpanAdapter(model).visual_tokens({"input_ids": ids})
+    assert visual.equal(ids == 3)
+
+
+def test_the_plugin_guide_has_every_hook_and_need():
+    helpers = {"at_depth", "defines", "require"}
+    members = {*vars(Method), *Method.__annotations__, *(need.name for need in Need)} - helpers
+    members |= {name for name in vars(hookspecs) if name.startswith("medvcd_")}
+    guide = page("plugins")
+    assert {m for m in members if m[0] != "_" and not re.search(rf"[`.]{m}\b", guide)} == set()
+
+
+@pytest.fixture
+def example(smolvlm_folder, monkeypatch, capsys):
+    """Runs an example, and gives its variables and the lines that it printed."""
+
+    def run_example(name):
+        monkeypatch.setattr(samples, "DEMO_MODEL", str(smolvlm_folder))
+        monkeypatch.setattr(sys, "argv", [name, "--rehearse"])
+        names = runpy.run_path(str(ROOT / "examples" / name))
+        return SimpleNamespace(**names), capsys.readouterr().out
+
+    return run_example
+
+
+def test_the_abstaining_example_answers_only_when_sure(example):
+    names, printed = example("ask_with_abstention.py")
+    for question, line in zip(names.texts, printed.splitlines(), strict=True):
+        text, percent = re.fullmatch(rf"{re.escape(question)} (.+) \((\d+)%\)", line).groups()
+        assert text in (("yes", "no") if int(percent) >= 80 else (ABSTENTION,))
+
+
+def test_the_wrapping_example_steers_its_answer(example):
+    names, printed = example("wrap_your_model.py")
+    assert "16 visual tokens\nmedvcd: VATS, SAC, contrast\n" in printed
+    answer = names.tokens[0, names.inputs["input_ids"].shape[1] :]
+    assert len(answer) > 0
+    assert printed.endswith(names.processor.decode(answer, skip_special_tokens=True) + "\n")
+
+
+def test_the_gpu_benchmark_rehearses(example):
+    names, printed = example("gpu_benchmark.py")
+    timed = {result.arm: result for result in names.results}
+    assert {"medvcd", "plain"} < timed.keys() and any(arm.startswith("generate") for arm in timed)
+    for arm, result in timed.items():
+        assert result.refused is None and result.tokens_per_second > 0
+        assert re.search(rf"^ *{arm} +{result.seconds:.2f} ", printed, re.MULTILINE)
+
+
+def test_every_example_has_its_test():
+    own = Path(__file__).read_text("utf-8")
+    assert all(f'example("{path.name}")' in own for path in (ROOT / "examples").glob("*.py"))
+
+
+def test_the_files_that_the_architecture_names_exist():
+    package = ROOT / "medvcd_sdk"
+    files = [path.as_posix() for path in (*package.rglob("*.py"), *(ROOT / "tests").glob("*.py"))]
+    text = page("architecture") + (ROOT / "docs/architecture.svg").read_text("utf-8")
+    named = set(re.findall(r"[\w/]+\.py\b", text))
+    assert {name for name in named if not any(f.endswith(f"/{name}") for f in files)} == set()
 
 
 def test_links_lead_to_files():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text("utf-8")):
+            assert (path.parent / target).exists(), f"{path.name}: {target}"

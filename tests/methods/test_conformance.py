@@ -1,10 +1,9 @@
-import re
 from dataclasses import dataclass
 
 import pytest
 import tiny
 import torch
-from methods.families import BASELINES, PAGE
+from methods.families import BASELINES
 
 from medvcd_sdk import Method
 from medvcd_sdk.errors import OptionError, PluginError
@@ -26,15 +25,6 @@ def test_the_example_plugin_is_found_and_conforms():
     )
     assert registry().owners[registry().methods["flat-contrast"]] == "medvcd-example-method"
     check_method("flat-contrast")
-
-
-def test_the_manuals_method_conforms():
-    page = PAGE.with_name("plugins.md").read_text("utf-8").partition("## An adapter")[0]
-    names, registered = {"__name__": __name__}, []
-    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(snippet, names)
-    names["medvcd_register_methods"](registered.append)
-    assert [method.name for method in registered] == ["earlier"]
 
 
 @pytest.mark.parametrize(
