@@ -106,7 +106,8 @@ class Replier(Generator):
         while reason == "stop_string" and pieces and len("".join(pieces[:-1])) >= len(text):
             pieces.pop()
         ids = ids[: len(pieces)]
-        logs, dependence = zip(*trace.evidence(row, ids), strict=True) if ids else ((), (None,))
+        evidence = zip(*trace.evidence(row, ids), strict=True)
+        logs, dependence, likeliest = evidence if ids else ((), (None,), ())
         # A row that stops early has missed the words too, so it does not measure the image's part.
         steering = self.wrapped.method
         early = (
@@ -122,4 +123,10 @@ class Replier(Generator):
             probabilities=[math.exp(log) for log in logs],
             image_dependence=list(dependence) if measured else None,
             confidence=math.exp(sum(logs) / len(logs)) if logs else 0.0,
+            prompt_tokens=trace.prompt_tokens[row],
+            alternatives=[
+                [(self.text.piece(ids, place, token), chance) for token, chance in each]
+                for place, each in enumerate(likeliest)
+                if each
+            ],
         )

@@ -15,6 +15,8 @@ class Evidence(NamedTuple):
 
     log_probability: float
     image_dependence: float | None
+    alternatives: list[tuple[int, float]]
+    """The likeliest tokens at its place, with their probabilities."""
 
 
 class Trace:
@@ -26,13 +28,17 @@ class Trace:
         """The column of the first new token."""
         self.first: Tensor
         """The first token's log-probabilities: (prompts, vocabulary)."""
+        self.prompt_tokens: list[int] = []
+        """The length of each prompt."""
         self._seen: dict[tuple[int, int], Evidence] = {}
         self._stops: dict[tuple[int, int], Any] = {}
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """`given`, with this trace's observers added."""
         self._criteria = list(given.get("stopping_criteria") or [])
+        self._alternatives = given.get("top_logprobs", 0)
         return given | {
+            "on_prompts": self.prompt_tokens.extend,
             "on_step": self._on_step,
             "logits_processor": LogitsProcessorList(
                 [*(given.get("logits_processor") or []), self._before_search]
@@ -69,9 +75,13 @@ class Trace:
         parents = [self._rows[key] for key in self._keys(input_ids[:, :-1])]
         tokens = input_ids[:, -1].tolist()
         dependence = self._dependence
+        top = self._scored.topk(self._alternatives)
+        likeliest = zip(top.indices.tolist(), top.values.exp().tolist(), strict=True)
+        alternatives = [[each for each in zip(*row, strict=True) if each[1]] for row in likeliest]
         found = zip(
             self._scored[parents, tokens].tolist(),
             [None] * len(tokens) if dependence is None else dependence[parents, tokens].tolist(),
+            [alternatives[parent] for parent in parents],
             strict=True,
         )
         keys = self._keys(input_ids)

@@ -178,3 +178,17 @@ def test_each_row_of_a_batch_is_followed_and_stopped_alone(vlm):
     assert answers[2].token_ids == vlm.ask(SCAN, "Why?", max_new_tokens=7).token_ids
     cut = vlm.ask(SCAN, "Why?", num_beams=2, should_stop=lambda _, count: count == 3)
     assert len(cut.token_ids) == 3
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_an_answer_counts_its_prompt_and_lists_likely_tokens(vlm, beams):
+    texts = ["A longer one?", "Why?"]
+    answers = vlm.ask_batch([(SCAN, t) for t in texts], top_logprobs=20, num_beams=beams, **SHORT)
+    for text, answer in zip(texts, answers, strict=True):
+        assert answer.prompt_tokens == vlm.text.encode([[Turn([SCAN], text)]])["input_ids"].numel()
+        own = zip(answer.tokens, answer.probabilities, strict=True)
+        assert all(
+            each in [pytest.approx(a) for a in likely]
+            for each, likely in zip(own, answer.alternatives, strict=True)
+        )
+    assert not vlm.ask(SCAN, "Why?", **SHORT).alternatives
