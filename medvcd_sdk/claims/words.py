@@ -20,6 +20,8 @@ class Stance(StrEnum):
     ASSERTED = "asserted"
     DENIED = "denied"
     HEDGED = "hedged"
+    UNCHECKED = "unchecked"
+    """A whole sentence that is not English, of which nothing can be told."""
 
 
 @dataclass(slots=True)
@@ -78,6 +80,20 @@ def _lexicon() -> Mapping[str, str]:
 
     with warnings.catch_warnings(action="ignore", category=ResourceWarning):  # Left unclosed.
         return dict(lexicon.items())
+
+
+def singular(word: str) -> str:
+    """The singular of a noun, in lower case."""
+    from textblob.en.inflect import singularize
+
+    return str(singularize(word)) if _usual_role(word) in ("plural", "verb_s") else word
+
+
+def plural(word: str) -> str:
+    """The plural of a singular noun."""
+    from textblob.en.inflect import pluralize
+
+    return str(pluralize(word))
 
 
 def read_words(text: str, start: int, end: int) -> list[Word]:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from medvcd_sdk.cli import ask, bench, explain, report, run, score, sweep, tune
+from medvcd_sdk.cli import ask, bench, explain, report, run, score, sweep, tune, verify
 from medvcd_sdk.errors import MedVCDError
 
 # Typer's own tracebacks show local variables, which may hold patient data.
@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     ask.demo,
     ask.ask,
+    verify.verify,
     explain.explain,
     run.run,
     score.score,

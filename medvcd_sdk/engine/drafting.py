@@ -5,7 +5,7 @@ so no row waits for another. transformers' loop then picks the settled tokens fr
 logits, as it would any; where a caller's processor makes it pick another, that row drafts again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,11 +32,14 @@ class _Choice(NamedTuple):
     noise: Tensor | None
     """In sampling, the best token after adding this is a sample, even if some are banned later."""
     banned: set[int]
+    dictated: list[int]
+    """The reviewer's tokens from here on, of which the first is the only one allowed."""
 
 
 @dataclass
 class _Row:
     tokens: list[int] = field(default_factory=list)
+    falls: list[float] = field(default_factory=list)
     choices: dict[int, _Choice] = field(default_factory=dict)
     """By position, until the search has passed it."""
     slots: list[int] = field(default_factory=list)
@@ -44,6 +47,15 @@ class _Row:
     settled: int = 0
     stopped: bool = False
     """Whether the search has finished this row."""
+
+    def write(self, token: int) -> None:
+        choice = self.choices[len(self.tokens)]
+        self.tokens.append(token)
+        fall = 0.0
+        if choice.contrast is not None:
+            seeing, blind = torch.stack([choice.logits, choice.contrast]).log_softmax(-1)[:, token]
+            fall = float(seeing - blind)
+        self.falls.append(fall)
 
 
 class Drafts:
@@ -65,6 +77,8 @@ class Drafts:
         self._most = call.config.max_length - call.input_ids.shape[1]
         self._ends = end_tokens(call.config.eos_token_id)
         self._rows = [_Row() for _ in call.input_ids]
+        active = decoder.active
+        self._has_image = [True] * len(self._rows) if active is None else active.tolist()
         mask = first_inputs.get("attention_mask")
         self._mask = torch.ones_like(call.input_ids) if mask is None else mask[:, :-1]
         self._position = self._passes = 0
@@ -79,7 +93,7 @@ class Drafts:
             row = self._rows[index]
             if not row.stopped and row.tokens[position] != token:
                 self._take_back(index, position)
-                row.tokens.append(token)
+                row.write(token)
                 row.settled = position + 1
             row.choices.pop(position, None)
         self._position += 1
@@ -88,7 +102,10 @@ class Drafts:
     def stop(self, finished: Tensor) -> Tensor:
         """Note the rows that the search's stopping criteria have finished, and return them."""
         for row, done in zip(self._rows, finished.tolist(), strict=True):
-            row.stopped |= done
+            if done and not row.stopped:
+                row.stopped, row.settled = True, self._position + 1
+                if all(each.stopped for each in self._rows):
+                    self._finish()
         return finished
 
     def ban(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -101,6 +118,17 @@ class Drafts:
             return scores
         picked = _noisy(scores, self._current()).argmax(-1, keepdim=True)
         return torch.full_like(scores, -torch.inf).scatter_(1, picked, 0)
+
+    def _finish(self) -> None:
+        drafts = []
+        for index in self._reviewed(range(len(self._rows))):
+            row = self._rows[index]
+            tokens, falls = row.tokens[: row.settled], row.falls[: row.settled]
+            drafts.append(Draft(index, tokens, row.settled, True, falls, self._most))
+        self._reviewer.finish(drafts)
+
+    def _reviewed(self, indices: Iterable[int]) -> list[int]:
+        return [i for i in indices if self._has_image[i] and i not in self._reviewer.spared]
 
     def _current(self) -> list[_Choice]:
         found = [row.choices.get(self._position) for row in self._rows]
@@ -157,7 +185,9 @@ class Drafts:
             parts = (step.logits, step.contrast, scored, noise)
             own: list[Any] = [None if part is None else part[index].clone() for part in parts]
             row = self._rows[index]
-            row.choices[len(row.tokens)] = _Choice._make([*own, set()])
+            last = row.choices.get(len(row.tokens) - 1)
+            dictated = last.dictated[1:] if last else []
+            row.choices[len(row.tokens)] = _Choice._make([*own, set(), dictated])
         while grown:
             self._pick(grown)
             grown = self._review(grown)
@@ -174,7 +204,7 @@ class Drafts:
         for warper in self._warpers:
             scores = warper(self._prompts[list(indices)], scores)
         for row, token in zip(rows, _noisy(scores, choices).argmax(-1).tolist(), strict=True):
-            row.tokens.append(token)
+            row.write(token)
 
     def _processed(
         self, processors: Sequence[Processor], indices: Sequence[int], scores: Tensor
@@ -199,23 +229,32 @@ class Drafts:
 
     def _review(self, indices: Sequence[int]) -> list[int]:
         """Apply the reviewer's verdicts on these rows, and return those that must pick again."""
-        rows = [self._rows[index] for index in indices]
-        drafts = [
-            Draft(index, tuple(row.tokens), row.settled, self._ended(row))
-            for index, row in zip(indices, rows, strict=True)
-        ]
+        drafts, reviewed = [], self._reviewed(indices)
+        for index in indices:
+            row = self._rows[index]
+            if index in reviewed:
+                tokens, falls = tuple(row.tokens), tuple(row.falls)
+                drafts.append(
+                    Draft(index, tokens, row.settled, self._ended(row), falls, self._most)
+                )
+            else:
+                row.settled = len(row.tokens)
         again = []
-        verdicts = self._reviewer.review(drafts, self._passes)
-        for draft, row, (settled, veto, banned) in zip(drafts, rows, verdicts, strict=True):
+        verdicts = self._reviewer.review(drafts, self._passes) if drafts else ()
+        for draft, (settled, veto, banned, dictated) in zip(drafts, verdicts, strict=True):
+            row = self._rows[draft.row]
             if veto is None:
                 whole = len(row.tokens)
                 row.settled = whole if draft.ended else max(row.settled, min(settled, whole))
                 continue
             if not row.settled <= veto < len(row.tokens):
                 raise PluginError("A reviewer vetoed a token that is settled, or not yet written.")
-            if self._passes > 8 * self._most or row.tokens[veto] in row.choices[veto].banned:
+            choice = row.choices[veto]
+            stuck = choice.dictated or (row.tokens[veto] in choice.banned and not dictated)
+            if self._passes > 8 * self._most or stuck:
                 raise UnsupportedError("A reviewer goes on vetoing, so the answer cannot end.")
-            row.choices[veto].banned.update([row.tokens[veto], *banned])
+            choice.banned.update([row.tokens[veto], *banned])
+            choice.dictated.extend(dictated)
             row.settled = max(row.settled, min(settled, veto))
             self._take_back(draft.row, veto)
             again.append(draft.row)
@@ -224,17 +263,20 @@ class Drafts:
     def _take_back(self, index: int, position: int) -> None:
         row = self._rows[index]
         self._mask[index, row.slots[position:]] = 0
-        del row.tokens[position:], row.slots[position:]
+        del row.tokens[position:], row.falls[position:], row.slots[position:]
         row.choices = {at: choice for at, choice in row.choices.items() if at <= position}
 
 
 def _without(scores: Tensor, choices: Sequence[_Choice]) -> Tensor:
     """`scores` less each row's banned tokens, unless a caller's processor left it no others."""
-    if not any(choice.banned for choice in choices):
+    if not any(choice.banned or choice.dictated for choice in choices):
         return scores
     allowed = scores.clone()
     for row, choice in zip(allowed, choices, strict=True):
-        row[list(choice.banned)] = -torch.inf
+        if choice.dictated:
+            row[: choice.dictated[0]] = row[choice.dictated[0] + 1 :] = -torch.inf
+        elif choice.banned:
+            row[list(choice.banned)] = -torch.inf
     return allowed.where(allowed.isfinite().any(-1, keepdim=True), scores)
 
 

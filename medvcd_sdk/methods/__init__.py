@@ -7,6 +7,7 @@ from medvcd_sdk.methods.controls import CutoffOnly, YesBias
 from medvcd_sdk.methods.damro import DAMRO
 from medvcd_sdk.methods.deco import DeCo
 from medvcd_sdk.methods.dola import DoLa
+from medvcd_sdk.methods.grounded import Grounded
 from medvcd_sdk.methods.icd import ICD
 from medvcd_sdk.methods.m3id import M3ID
 from medvcd_sdk.methods.medvcd import MedVCD, MedVCDPaper
@@ -26,5 +27,5 @@ from medvcd_sdk.plugin.method import Method
 def medvcd_register_methods(register: Callable[[type[Method]], None]) -> None:
     """Register each built-in method."""
     baselines = (VCD, DoLa, OPERA, AvisC, M3ID, DAMRO, PAI, ICD, SID, DeCo, VAF, VISTA, ONLY)
-    for method in (Plain, MedVCD, MedVCDPaper, *baselines, CutoffOnly, YesBias):
+    for method in (Plain, MedVCD, Grounded, MedVCDPaper, *baselines, CutoffOnly, YesBias):
         register(method)

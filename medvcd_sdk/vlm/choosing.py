@@ -75,6 +75,7 @@ class _Guide:
             "num_beams": 1,
             "eos_token_id": None,
             "on_step": self._read,
+            "on_review": lambda reviewer: setattr(reviewer, "spared", range(len(self.rows))),
             "logits_processor": [lambda input_ids, scores: forced(scores, self.tokens)],
             "stopping_criteria": [self._is_done],
         }

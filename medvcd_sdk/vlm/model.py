@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from medvcd_sdk.claims import Claim
 from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
@@ -24,6 +25,7 @@ from medvcd_sdk.vlm.streaming import OnText, ShouldStop, Stream, Watcher
 from medvcd_sdk.vlm.studies import Studies, slices_shown, sources_of
 from medvcd_sdk.vlm.text import Text
 from medvcd_sdk.vlm.tuned import Tuned, check_threshold
+from medvcd_sdk.vlm.verifying import verify
 
 ABSTENTION = "I am not sure enough to answer."
 CACHE_BYTES = 2**30
@@ -203,6 +205,21 @@ class VLM:
             if on_progress:
                 on_progress(len(batch))
         return [answers[index] for index in range(len(asked))]
+
+    def verify(
+        self,
+        image: Any,
+        text: str,
+        *,
+        allow_blank: bool = False,
+        slices: int | None = None,
+        series: int | str | None = None,
+    ) -> list[Claim]:
+        """What an English text says of an image, claim by claim, each with its `support`.
+
+        The unsteered model is asked, whatever the method. docs/grounding.md has the limits.
+        """
+        return verify(self, image, text, allow_blank=allow_blank, slices=slices, series=series)
 
     def complete(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import StopStringCriteria
 
+from medvcd_sdk.claims import Claim
 from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.hf.loop import end_tokens
 from medvcd_sdk.plugin.method import Need
@@ -38,7 +39,8 @@ class Replier(Generator):
         turns = self.text.conversations(questions, self.check_room)
         answers, first = {}, {}
         if free := [index for index in range(len(turns)) if not constrain or index not in closed]:
-            replies, trace = self.write([turns[index] for index in free], settings)
+            spared = [row for row, index in enumerate(free) if posed[index].replies]
+            replies, trace = self.write([turns[index] for index in free], settings, spared)
             answers = dict(zip(free, replies, strict=True))
             first = dict(zip(free, trace.first, strict=True)) if closed else {}
         polls = [Poll(self, turns[index], posed[index], first.get(index)) for index in closed]
@@ -61,14 +63,20 @@ class Replier(Generator):
         return [answers[index] for index in range(len(turns))]
 
     def write(
-        self, conversations: Sequence[Conversation], settings: dict[str, Any]
+        self,
+        conversations: Sequence[Conversation],
+        settings: dict[str, Any],
+        spared: Sequence[int] = (),
     ) -> tuple[list[Answer], Trace]:
-        """A free reply to each conversation, and the record of the search that found them."""
+        """A free reply to each conversation, and the record of the search that found them.
+
+        The `spared` ones answer a choice, and so make no claim for a method to check.
+        """
         criteria = list(settings.get("stopping_criteria") or [])
         if stops := self.stop_strings(settings):
             with self.text.lock:
                 criteria.append(StopStringCriteria(self.text.prompter.tokenizer, stops))
-        trace = Trace(len(conversations), self.wrapped.method)
+        trace = Trace(len(conversations), self.wrapped.method, spared)
         arguments = trace.arguments(settings | {"stopping_criteria": criteria})
         rows = self.generate(conversations, arguments)[:, trace.start :].tolist()
         return [
@@ -113,7 +121,9 @@ class Replier(Generator):
         early = (
             Need.CONTRAST_ROW in steering.needs and steering.contrast_row().stop_layer is not None
         )
-        measured = method != "plain" and not early and None not in dependence
+        measured = steering.measures_image and not early and None not in dependence
+        measured = measured and method != "plain"
+        claims, vetoed = trace.reviewer.findings(row) if trace.reviewer else ((), ())
         return Answer(
             text.strip(),
             method,
@@ -123,6 +133,8 @@ class Replier(Generator):
             probabilities=[math.exp(log) for log in logs],
             image_dependence=list(dependence) if measured else None,
             confidence=math.exp(sum(logs) / len(logs)) if logs else 0.0,
+            claims=_within(claims, text),
+            vetoed=_within(vetoed, text),
             prompt_tokens=trace.prompt_tokens[row],
             alternatives=[
                 [(self.text.piece(ids, place, token), chance) for token, chance in each]
@@ -130,3 +142,17 @@ class Replier(Generator):
                 if each
             ],
         )
+
+
+def _within(claims: Sequence[Claim], text: str) -> tuple[Claim, ...]:
+    """The claims, with their spans in `text` once it is stripped, less any past a stop string."""
+    indent, length = len(text) - len(text.lstrip()), len(text.strip())
+
+    def moved(claim: Claim) -> Claim:
+        start, end, anchor = (
+            min(max(at - indent, 0), length) for at in (*claim.span, claim.anchor)
+        )
+        words = claim.text if claim.span[0] == claim.span[1] else text.strip()[start:end]
+        return replace(claim, text=words, span=(start, end), anchor=anchor)
+
+    return tuple(each for each in map(moved, claims) if each.text)

@@ -1,5 +1,6 @@
 """Records the probability of each token that a search picks, and keeps no step's logits."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from medvcd_sdk.plugin.method import Method, Step
+from medvcd_sdk.plugin.review import Reviewer
 
 
-class Evidence(NamedTuple):
+class TokenRecord(NamedTuple):
     """What the method made of one token."""
 
     log_probability: float
@@ -22,15 +24,17 @@ class Evidence(NamedTuple):
 class Trace:
     """Watches one call of `generate`, and can then tell of any reply that its search reached."""
 
-    def __init__(self, prompts: int, method: Method) -> None:
-        self.prompts, self.method = prompts, method
+    def __init__(self, prompts: int, method: Method, spared: Sequence[int] = ()) -> None:
+        self.prompts, self.method, self._spared = prompts, method, spared
+        self.reviewer: Reviewer | None = None
+        """The call's, if the method has one. It passes over the `spared` prompts."""
         self.start: int | None = None
         """The column of the first new token."""
         self.first: Tensor
         """The first token's log-probabilities: (prompts, vocabulary)."""
         self.prompt_tokens: list[int] = []
         """The length of each prompt."""
-        self._seen: dict[tuple[int, int], Evidence] = {}
+        self._seen: dict[tuple[int, int], TokenRecord] = {}
         self._stops: dict[tuple[int, int], Any] = {}
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +44,7 @@ class Trace:
         return given | {
             "on_prompts": self.prompt_tokens.extend,
             "on_step": self._on_step,
+            "on_review": self._on_review,
             "logits_processor": LogitsProcessorList(
                 [*(given.get("logits_processor") or []), self._before_search]
             ),
@@ -53,9 +58,12 @@ class Trace:
                 return count, criterion
         return None
 
-    def evidence(self, prompt: int, tokens: list[int]) -> list[Evidence]:
+    def evidence(self, prompt: int, tokens: list[int]) -> list[TokenRecord]:
         """For each of `tokens`, the start of a reply to the prompt of that index."""
         return [self._seen[prompt, hash(tuple(tokens[: n + 1]))] for n in range(len(tokens))]
+
+    def _on_review(self, reviewer: Reviewer) -> None:
+        self.reviewer, reviewer.spared = reviewer, self._spared
 
     def _on_step(self, step: Step, scored: Tensor) -> None:
         self._scored = self.method.log_probabilities(step, scored)
@@ -85,7 +93,7 @@ class Trace:
             strict=True,
         )
         keys = self._keys(input_ids)
-        self._seen.update(zip(keys, map(Evidence._make, found), strict=True))
+        self._seen.update(zip(keys, map(TokenRecord._make, found), strict=True))
         done = torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
         for criterion in self._criteria:
             fired = torch.zeros_like(done) | criterion(input_ids, scores)

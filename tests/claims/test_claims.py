@@ -98,9 +98,9 @@ def test_an_attribute_is_a_claim_of_its_own():
     assert (heart.attribute, size.attribute, size.text) == (False, True, "is not enlarged")
 
 
-def test_a_part_is_marked_as_owned():
+def test_what_is_taken_for_granted_is_marked():
     claims = find_claims("The cat's collar and its paws are on a bed.")
-    assert [claim.thing for claim in claims if claim.owned] == ["collar", "paws"]
+    assert [claim.thing for claim in claims if claim.definite] == ["cat", "collar", "paws"]
 
 
 THINGS = st.sampled_from(["pleural effusion", "cardiomegaly", "tennis racket", "zorblax", "sink"])

@@ -139,21 +139,26 @@ def test_a_streamer_sees_only_settled_tokens(model):
 def test_a_side_question_equals_a_prompt_of_its_own(family):
     model, inputs = tiny_model(family)
     end = int(wrap(model).adapter.visual_tokens(inputs)[0].nonzero()[-1]) + 1
-    questions, found = [(70, 71, 72), (73, 74, 75)], []
+    texts, found = [(70, 71), (70,), (70, 73), (75,)], []
+    questions = [SideQuestion(0, text, reply) for text in texts for reply in ([76], [72, 77])]
 
     class Asking(Reviewed):
         def reviewer(self, examination):
-            found.append(examination.ask([SideQuestion(0, tokens) for tokens in questions]))
-            found.append(examination.ask([SideQuestion(0, (70,)), SideQuestion(0, questions[0])]))
+            found.extend(examination.ask(questions))
+            found.append(examination.ask([each._replace(blind=True) for each in questions]))
             return NoThirds()
 
     run(wrap(model, Asking()), inputs, suppress_tokens=list(range(64)))
-    for tokens, logits in zip(questions, found[0], strict=True):
-        own = {n: v[:, : end + 3].clone() if v.shape == inputs["input_ids"].shape else v
-               for n, v in inputs.items()}  # fmt: skip
-        own["input_ids"][0, end:] = torch.tensor(tokens)
-        assert_close(logits, run(model, own, max_new_tokens=1).logits[0, 0])
-    assert_close(found[1][1], found[0][0])
+    for (_, text, reply, _), ours, blind in zip(questions, found[:-1], found[-1], strict=True):
+        expected = 0
+        for count, token in enumerate(reply):
+            tokens = torch.tensor([*text, *reply[:count]])
+            own = {n: v[:, : end + len(tokens)].clone() if v.shape == inputs["input_ids"].shape
+                   else v for n, v in inputs.items()}  # fmt: skip
+            own["input_ids"][0, end:] = tokens
+            expected += float(run(model, own, max_new_tokens=1).logits[0, 0].log_softmax(0)[token])
+        assert ours == pytest.approx(expected, abs=1e-4)
+        assert ours != blind
 
 
 def test_what_cannot_go_back_is_refused_by_name(model):

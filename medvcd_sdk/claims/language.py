@@ -1,0 +1,37 @@
+"""Whether a sentence is English, the one language whose denials and hedges are understood."""
+
+import re
+
+_OTHER_SCRIPT = re.compile(r"[^\W\d_\0-\u024f]{2}")
+_PLAINLY_ENGLISH = re.compile(r"\b(?:the|and|with|without|this|there|that|which)\b")
+# No detector tells "Kein Pneumothorax" from "No pneumothorax", and the first would be misread as
+# an assertion. These deny in the commonest languages that are written in Latin letters.
+_FOREIGN_DENIAL = re.compile(
+    r"\b(?:kein(?:e[mnrs]?)?|nicht|ohne|geen|niet|zonder|pas d[e'’]|aucune?|sin|no (?:hay|se)"
+    r"|sem|não|nessuna?|senza|ingen|inga|ikke|uten|utan|uden|bez|brak|yok|tidak|không)\b"
+)
+# Medical English scores up to 15 for some other language; a foreign sentence usually 30 or more.
+_CLEAR_LEAD = 20
+_NO_RIVAL = ("la", "zxx")  # Latin, and no language at all.
+_CONTEXT = 200
+
+
+def is_english(text: str, start: int, end: int) -> bool:
+    """Whether the sentence `text[start:end]` is. A short one is judged with its neighbours."""
+    sentence = text[start:end].lower()
+    if _OTHER_SCRIPT.search(sentence):
+        return False
+    if _PLAINLY_ENGLISH.search(sentence) or not any(map(str.isalpha, sentence)):
+        return True
+    if _FOREIGN_DENIAL.search(sentence):
+        return False
+    lead = _lead_over_english(sentence)
+    around = text[max(0, start - _CONTEXT) : end + _CONTEXT].lower()
+    return lead <= 0 or max(lead, _lead_over_english(around)) < _CLEAR_LEAD
+
+
+def _lead_over_english(text: str) -> float:
+    from py3langid import rank  # Late, since most captions never need it.
+
+    scores: dict[str, float] = dict(rank(text))
+    return max(scores[name] for name in scores if name not in _NO_RIVAL) - scores["en"]

@@ -1,0 +1,48 @@
+"""From what a model says about a thing to the support for a claim. docs/grounding.md has the
+formula, and how its weights were chosen."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from medvcd_sdk.claims.finding import Claim
+from medvcd_sdk.claims.words import Stance
+
+_BIAS_WEIGHT, _FALL_WEIGHT = 0.4, 0.2
+_LIST_FOR_PRESENCE, _LIST_AGAINST_ABSENCE = 0.8, 0.4
+# Below this log-probability the model's list says nothing: rare words are all there.
+_UNLISTED = -8.0
+_LEAST_FALL, _USUAL_FALL, _MOST_FALL = -1.0, 1.5, 6.0
+_PRESENT_FROM, _ABSENT_UP_TO, _SLOPE = 1.0, 2.0, 0.6
+
+
+@dataclass
+class Testimony:
+    """What a model has said about one image."""
+
+    yes_bias: float | None = None
+    """Its margin of yes over no, in log-probability, on whether the image shows any objects."""
+    margins: dict[str, float] = field(default_factory=dict)
+    """That margin for each thing."""
+    listed: dict[str, float] = field(default_factory=dict)
+    """The log-probability that its list of the image's objects starts with each thing."""
+    falls: dict[str, float] = field(default_factory=dict)
+    """By `Claim.head`, the most that a mention's log-probability falls without the image."""
+
+    def checked(self, claim: Claim, fall: float | None = None) -> Claim:
+        """The claim with its support. `fall` is that of this mention, if it is not in `falls`."""
+        if claim.stance is Stance.UNCHECKED:
+            return claim
+        assert self.yes_bias is not None
+        margin = self.margins[claim.thing] - _BIAS_WEIGHT * self.yes_bias
+        listed = max(self.listed[claim.thing] - _UNLISTED, 0)
+        if claim.stance is Stance.DENIED:
+            lead = _ABSENT_UP_TO - margin - _LIST_AGAINST_ABSENCE * listed
+        else:
+            falls = [each for each in (fall, self.falls.get(claim.head)) if each is not None]
+            most = min(max(max(falls, default=_USUAL_FALL), _LEAST_FALL), _MOST_FALL)
+            lead = margin + _LIST_FOR_PRESENCE * listed + _FALL_WEIGHT * most - _PRESENT_FROM
+        return replace(claim, support=(1 + math.tanh(_SLOPE * lead / 2)) / 2)
+
+    def note_fall(self, claim: Claim, fall: float) -> None:
+        """Keep the largest, since a repeated word is easy to guess without the image."""
+        self.falls[claim.head] = max(fall, self.falls.get(claim.head, fall))

@@ -1,0 +1,135 @@
+"""Checks the claims of any text against an image."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from medvcd_sdk.claims import Claim, Stance, find_claims
+from medvcd_sdk.claims.support import Testimony
+from medvcd_sdk.errors import InputError, UnsupportedError
+from medvcd_sdk.methods.grounded.questions import DESCRIBE, Phrasing, Probe, Tokens, inquire
+from medvcd_sdk.plugin.loader import Turn
+from medvcd_sdk.plugin.method import Method, Step
+from medvcd_sdk.plugin.review import Draft, Examination, Reviewer, Verdict
+from medvcd_sdk.vlm.answer import Question
+from medvcd_sdk.vlm.generating import Generator, forced
+
+if TYPE_CHECKING:
+    from medvcd_sdk.vlm.model import VLM
+
+MOST_CHARACTERS = 10_000
+# The model reads this much of the text as if it were its own. The questions cover all of it.
+_MOST_READ = 512
+_ROWS = 8
+
+
+def read_claims(text: str) -> list[Claim]:
+    """The claims of a text that can be verified, or an error that says why it cannot be."""
+    if not isinstance(text, str) or not text.strip():
+        raise InputError("The text to verify must be a string that is not blank.")
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"The text has over {MOST_CHARACTERS:,} characters. Verify it in parts.")
+    claims = find_claims(text)
+    if claims and all(claim.stance is Stance.UNCHECKED for claim in claims):
+        raise UnsupportedError("The text does not read as English, and only that can be checked.")
+    return claims
+
+
+def verify(vlm: "VLM", image: Any, text: str, **showing: Any) -> list[Claim]:
+    """The claims of `text`, each with its support. `showing` is for `VLM.complete`."""
+    plain, claims = vlm.replier("plain"), read_claims(text)
+    defused = vlm.text.defuse(text)
+    asked = vlm.complete(Question(image, DESCRIBE), **showing)
+    # Not `asked` itself: a tuned file's prompts would change what the support means.
+    bare = Question(asked.image, DESCRIBE, allow_blank=asked.allow_blank)
+    (turn,) = vlm.text.conversations([bare], plain.check_room)[0]
+    if not turn.images:
+        raise InputError("There is no image to verify the text against.")
+    with vlm.text.lock:
+        phrasing, testimony = Phrasing.of_prompter(vlm.prompter), Testimony()
+
+    def examine(examination: Examination) -> None:
+        question = phrasing.on_prefix(examination)
+        inquire(phrasing, lambda probes: examination.ask([*map(question, probes)]), cases)
+        mentions = _mentions(phrasing, defused)
+        seeing = [question(probe) for _, probe in mentions]
+        found = examination.ask([*seeing, *(each._replace(blind=True) for each in seeing)])
+        for (claim, _), own, blind in zip(mentions, found, found[len(seeing) :], strict=False):
+            testimony.note_fall(claim, own - blind)
+
+    cases = {0: (testimony, claims)}
+    with suppress(UnsupportedError):  # Where no prefix can be shared, whole prompts do the work.
+        if claims:
+            examiner = vlm.replier(_Examiner(examine=examine))
+            examiner.generate([[turn]], {"max_new_tokens": 1, "num_beams": 1})
+    inquire(phrasing, partial(_ask_in_full, plain, turn), cases)
+    return list(map(testimony.checked, claims))
+
+
+def _mentions(phrasing: Phrasing, text: str) -> list[tuple[Claim, Probe]]:
+    """Each claim's tokens, where the text is the model's own description."""
+    tokens = phrasing.opening(text)[:_MOST_READ]
+    ends = [len(phrasing.decode(tokens[: count + 1])) for count in range(len(tokens))]
+    found = []
+    for claim in find_claims(phrasing.decode(tokens)):
+        if claim.stance is not Stance.UNCHECKED:
+            start, end = bisect_right(ends, claim.span[0]), bisect_right(ends, claim.span[1] - 1)
+            found.append((claim, Probe(0, DESCRIBE, tokens[start : end + 1], tokens[:start])))
+    return found
+
+
+class _Idle(Reviewer):
+    def review(self, drafts: Sequence[Draft], step: int) -> list[Verdict]:
+        return [Verdict(len(draft.tokens)) for draft in drafts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Examiner(Method):
+    """Steers nothing. It is there for the side questions that a reviewer may ask."""
+
+    name = "verify"
+    examine: Callable[[Examination], None]
+
+    def reviewer(self, examination: Examination) -> Reviewer:
+        self.examine(examination)
+        return _Idle()
+
+
+def _ask_in_full(generator: Generator, turn: Turn, probes: Sequence[Probe]) -> list[float]:
+    """Each reply's log-probability, by leading the model along it after a prompt of its own."""
+    led: dict[tuple[str, Tokens], list[int]] = defaultdict(list)
+    for index, probe in enumerate(probes):
+        led[probe.prompt, (probe.opening + probe.reply)[:-1]].append(index)
+    totals, rows = [0.0] * len(probes), sorted(led, key=lambda row: len(row[1]))
+    size = _ROWS if generator.wrapped.adapter.ignores_padding else 1
+
+    def read(batch: Sequence[tuple[str, Tokens]], step: Step, scored: Tensor) -> None:
+        logs, place = step.logits.log_softmax(-1), int(step.index)
+        for at, row in enumerate(batch):
+            for index in led[row]:
+                _, _, reply, opening = probes[index]
+                if 0 <= place - len(opening) < len(reply):
+                    totals[index] += float(logs[at, reply[place - len(opening)]])
+        # A row that is done repeats a word, since any other token may stand for an image.
+        following[:] = [(path[place:] or probes[0].reply)[0] for _, path in batch]
+
+    following: list[int] = []
+    for start in range(0, len(rows), size):
+        batch = rows[start : start + size]
+        settings = {
+            "max_new_tokens": len(batch[-1][1]) + 1,
+            "min_new_tokens": None,
+            "num_beams": 1,
+            "eos_token_id": None,
+            "on_step": partial(read, batch),
+            "logits_processor": [lambda input_ids, scores: forced(scores, following)],
+        }
+        defuse = generator.text.defuse
+        generator.generate([[replace(turn, question=defuse(each))] for each, _ in batch], settings)
+    return totals
