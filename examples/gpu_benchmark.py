@@ -46,14 +46,13 @@ wrapped = wrap(model, compile=not rehearsal)
 # Prompts, their tokens, new tokens, beams and methods.
 WORK = [
     (1, 607, 160, 1, "medvcd plain"),
-    (1, 607, 160, 2, "medvcd plain"),
-    (8, 607, 160, 1, "medvcd plain"),
-    (1, 4000, 160, 1, "medvcd plain"),
+    (1, 607, 160, 2, "medvcd"),
+    (8, 607, 160, 1, "medvcd"),
+    (1, 4000, 160, 1, "medvcd"),
     (1, 607, 1, 1, "medvcd"),
     (1, 4000, 1, 1, "medvcd"),
-    (1, 607, 64, 1, "medvcd-paper vcd m3id pai dola avisc"),
+    (1, 607, 32, 1, "medvcd-paper vcd m3id pai dola avisc sid deco vaf vista only"),
 ]
-results = []
 for rows, length, new_tokens, beams, names in WORK[:1] if rehearsal else WORK:
     ids = [1, *[config.image_token_id] * 576, *range(100, 100 + length - 577)]
     inputs = {
@@ -64,5 +63,5 @@ for rows, length, new_tokens, beams, names in WORK[:1] if rehearsal else WORK:
     new_tokens = 4 if rehearsal else new_tokens
     arms = decoding_arms(wrapped, inputs, methods, new_tokens=new_tokens, beams=beams)
     title = f"{rows} × ({length} + {new_tokens} tokens), {beams} beam(s)"
-    results += compare(title, arms, model, memory=False)
-print(table.render(table.machine(model), results))
+    results = compare(title, arms, model, memory=False)
+    print(table.render(table.machine(model), results), flush=True)
