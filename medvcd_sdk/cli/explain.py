@@ -17,10 +17,13 @@ def explain(
         "explanation.html"
     ),
     method: options.MethodName = "medvcd",
+    system: options.System = None,
     max_new_tokens: options.MaxNewTokens = None,
     generate: options.Generate = None,
     window: options.Window = None,
     frame: options.Frame = None,
+    slices: options.Slices = None,
+    series: options.Series = None,
     overlays: options.Overlays = None,
     allow_blank: options.AllowBlank = False,
     revision: options.Revision = None,
@@ -31,9 +34,9 @@ def explain(
     processor: options.Processor = None,
     model_part: options.Parts = None,
 ) -> None:
-    """Write a page that shows the evidence for each token, plainly and with a method."""
+    """Write a page that marks what to doubt in the plain answer and in a method's."""
     images, question = read_asked(context.params)
-    search = options.generation(context.params)
+    search = {"system": system, "slices": slices} | options.generation(context.params)
     with options.status("Loading the model") as stage:
         options.import_library()
         from medvcd_sdk.explain import explain

@@ -1,4 +1,4 @@
-"""The evidence for each token of an answer, as data and as one self-contained page."""
+"""What to doubt in an answer, and each token's evidence, as data and as one self-contained page."""
 
 from medvcd_sdk.explain.explanation import Explanation, explain
 from medvcd_sdk.explain.recording import Evidence

@@ -34,12 +34,13 @@ function meanAttention(column) {
 
 /** Colours each view's cells by `levels`, from 0 to 1. Without levels, `low` says why. */
 function draw(id, levels, colour, low, high) {
-  all(`#${id} canvas`).forEach((canvas, view) => {
+  const figure = document.getElementById(id);
+  if (!figure) return;
+  all("canvas", figure).forEach((canvas, view) => {
     const pen = canvas.getContext("2d");
     const grid = grids[view];
     const [width, height] = [canvas.width / grid[0].length, canvas.height / grid.length];
     pen.drawImage(seen[view], 0, 0);
-    canvas.nextElementSibling.replaceChildren(low);
     canvas.style.opacity = levels ? 1 : 0.25;
     if (!levels) return;
     grid.forEach((row, y) =>
@@ -48,11 +49,11 @@ function draw(id, levels, colour, low, high) {
         pen.fillRect(x * width, y * height, width, height);
       }),
     );
-    const bar = element("i", "");
-    const stops = [0, 0.25, 0.5, 0.75, 1].map(colour);
-    bar.style.background = `linear-gradient(to right, ${stops}), black`;
-    canvas.nextElementSibling.append(bar, high);
   });
+  const bar = element("i", "");
+  const stops = [0, 0.25, 0.5, 0.75, 1].map(colour);
+  bar.style.background = `linear-gradient(to right, ${stops}), black`;
+  figure.querySelector(".scale").replaceChildren(low, ...(levels ? [bar, high] : []));
 }
 
 function drawMaps() {
@@ -68,7 +69,7 @@ function drawMaps() {
   const unit = excess.checked ? "above the mean" : "of its attention";
   draw("heat", levels, heatColour, "0", `${percent(peak)} ${unit}`);
   const kept = column.kept && Array.from(column.kept[index], (byte) => byte / 255);
-  draw("kept", kept, keptColour, kept ? "Pruned by all heads" : "VATS is off in this answer.", "kept by all");
+  draw("kept", kept, keptColour, kept ? "By no head" : "VATS is off in this answer.", "by all");
 }
 
 function describe(column, index) {

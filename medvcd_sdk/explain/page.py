@@ -4,40 +4,55 @@ import hashlib
 import io
 import zlib
 from base64 import b64encode
+from collections.abc import Sequence
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 from PIL import Image
 
 from medvcd_sdk.explain.figures import figures
+from medvcd_sdk.explain.marking import differences, mark
 from medvcd_sdk.explain.recording import Evidence, Floats
+from medvcd_sdk.explain.views import View
 
-if TYPE_CHECKING:
-    from medvcd_sdk.explain.explanation import Explanation
+_TITLES = {
+    "plain": "Plain",
+    "medvcd": "Med-VCD",
+    "medvcd-grounded": "Med-VCD, grounded",
+    "medvcd-paper": "Med-VCD, as in the paper",
+}
 
-_TITLES = {"plain": "Plain", "medvcd": "Med-VCD", "medvcd-paper": "Med-VCD, as in the paper"}
 
-
-def render(explanation: "Explanation") -> str:
-    """The page's HTML, with its style, script and pictures inside it."""
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+def render(
+    plain: Evidence, steered: Evidence, views: Sequence[View], no_map: str | None, **fields: Any
+) -> str:
+    """The HTML for an Explanation's fields, with its style, script and pictures inside it."""
+    environment = Environment(
+        loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
     environment.filters |= {"base64": _base64, "png": _png}
-    script, columns = _asset("page.js"), (explanation.plain, explanation.steered)
-    mapped = explanation.no_map is None
-    return environment.from_string(_asset("page.html")).render(
-        **vars(explanation),
-        columns=[(_TITLES.get(e.answer.method, e.answer.method), e.answer) for e in columns],
-        figures=figures(explanation.plain),
+    script, both = _asset("page.js"), (plain, steered)
+    differing = differences(plain.answer.text, steered.answer.text)
+    return environment.get_template("page.html").render(
+        **fields,
+        plain=plain,
+        steered=steered,
+        views=views,
+        no_map=no_map,
+        columns=[
+            (_TITLES.get(each.answer.method, each.answer.method), each, mark(each.answer, spans))
+            for each, spans in zip(both, differing, strict=True)
+        ],
+        alike=not any(differing),
+        figures=figures(plain),
         style=_asset("page.css"),
         script=script,
         script_hash=hashlib.sha256(script.encode()).digest(),
         data={
-            "grids": [
-                view.tokens.tolist() for view in explanation.views if view.tokens is not None
-            ],
-            "columns": [_column(evidence, mapped) for evidence in columns],
+            "grids": [view.tokens.tolist() for view in views if view.tokens is not None],
+            "columns": [_column(evidence, no_map is None) for evidence in both],
         },
     )
 

@@ -6,6 +6,7 @@ replay has one row, and that row is the winning beam.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from medvcd_sdk.engine.wrapped import Wrapped
+from medvcd_sdk.methods.medvcd import MedVCD
 from medvcd_sdk.plugin.attention import Attention, Bias, Mix, PromptAttention
 from medvcd_sdk.plugin.method import Branch, ContrastRow, Method, Need, Reading, States
 from medvcd_sdk.vlm.answer import Answer
@@ -36,6 +38,8 @@ class Evidence:
     """Which of those keys are visual tokens."""
     kept: Floats | None = None
     """With VATS, the share of heads that kept each key; shaped like `attention`."""
+    unchecked: str | None = None
+    """Why the answer's claims could not be checked, if they could not."""
 
 
 class _Log:
@@ -47,6 +51,7 @@ class _Log:
         self.attention = self.kept = torch.empty(0)
 
     def add(self, attention: Attention, weights: Tensor) -> None:
+        """Keep one layer's mean `weights`, and the share of heads that read each key."""
         assert attention.visual is not None
         visible = attention.visible[0, 0]
         kept = (weights[0] > 0).float().mean((0, 1)) * visible
@@ -88,6 +93,13 @@ class _Recorder(Method):
     def renews_together(self) -> bool:
         return self.method.renews_together
 
+    @property
+    def edits_mlp(self) -> bool:
+        return self.method.edits_mlp
+
+    def at_depth(self, depth: int) -> Self:
+        return replace(self, method=self.method.at_depth(depth))
+
     def refreshes(self, step: int) -> bool:
         return self.method.refreshes(step)
 
@@ -114,6 +126,17 @@ class _Recorder(Method):
         if attention.visual is not None:
             self.log.add(attention, mix.weights)
         return mix
+
+
+def measuring_row(method: Method) -> ContrastRow | None:
+    """Med-VCD's contrast row, which can measure the image dependence of any answer.
+
+    Another method's row may hide nothing until that method steers it.
+    """
+    if not isinstance(method, MedVCD) or Need.CONTRAST_ROW not in method.needs:
+        return None
+    # A row that stops early misses the words too, so every token would seem to need the image.
+    return replace(method.contrast_row(), stop_layer=None)
 
 
 def record(

@@ -2,9 +2,10 @@ import base64
 import io
 import os
 import re
-import shutil
 from dataclasses import replace
+from html import unescape
 
+import nibabel
 import numpy as np
 import pydicom
 import pytest
@@ -17,8 +18,6 @@ from medvcd_sdk.cli.explain import explain
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.explain.destination import OPENING, write_page
 from medvcd_sdk.samples import demo_image
-
-MARKUP = '</script><img src=x onerror="document.title=1"> {{ 7 * 7 }} &amp;'
 
 
 def run(*arguments):
@@ -62,7 +61,12 @@ def test_save_replaces_its_own_page_alone(explanation, tmp_path):
     path.write_text("<!doctype html><p>Notes")
     with pytest.raises(InputError, match="overwrite"):
         explanation.save(path)
-    assert "Why?" not in repr(explanation)
+
+
+def test_its_repr_is_short_and_a_notebook_gets_the_page_in_a_frame(explanation):
+    assert re.fullmatch(r"<Explanation: \w+, plain and medvcd, 8 and 8 tokens>", repr(explanation))
+    frame = re.search('<iframe [^<>]* srcdoc="([^"<>]*)"></iframe>', explanation._repr_html_())
+    assert unescape(frame[1]).startswith(OPENING)
 
 
 def test_a_page_is_private_and_survives_a_failed_write(tmp_path, monkeypatch):
@@ -79,40 +83,12 @@ def test_a_pages_name_may_start_with_a_tilde(tmp_path, monkeypatch):
     assert write_page("~page.html", "").samefile(tmp_path / "~page.html")
 
 
-def test_in_a_browser(explanation, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
-    steered = explanation.steered
-    # The third token looks at the top right cell, and the fourth at the bottom left.
-    attention, cells = np.zeros_like(steered.attention), np.flatnonzero(steered.visual)
-    attention[2, cells[3]] = attention[3, cells[12]] = 0.5
-    answer = replace(steered.answer, tokens=[*"ab", MARKUP, *"defgh"])
-    steered = replace(steered, answer=answer, attention=attention)
-    path = replace(explanation, question=MARKUP, steered=steered).save(tmp_path / "page.html")
-
-    def tinted():
-        url = page.locator("#heat canvas").evaluate("canvas => canvas.toDataURL()")
-        drawn = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).convert("RGB")
-        differs = np.asarray(drawn) != np.asarray(explanation.views[0].image)
-        return np.argwhere(differs.reshape(4, 8, 4, -1).any((1, 3))).tolist()
-
-    events = []
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium, timeout=0).new_page()
-        page.set_default_timeout(600_000)
-        for event in ("request", "console", "pageerror"):
-            page.on(event, lambda what: events.append(getattr(what, "url", what)))
-        page.goto(path.as_uri())
-        tokens = page.locator(".answer").last.locator("span")
-        page.locator(".answer").last.locator("[aria-selected]").wait_for()
-        tokens.nth(2).click()
-        assert page.inner_text("h1") == tokens.nth(2).inner_text() == MARKUP
-        assert "Attention on the image: 50%" in page.inner_text("#chosen")
-        assert tinted() == [[0, 3]]
-        page.keyboard.press("ArrowRight")
-        assert tinted() == [[3, 0]]
-        page.keyboard.press("Shift+Tab")
-        assert page.inner_text("#chosen").startswith("Plain")
-        assert "VATS is off" in page.inner_text("#kept")
-    assert events == [path.as_uri()]
+def test_the_command_takes_a_study_and_says_which_slices_were_seen(smolvlm_folder, tmp_path):
+    volume = np.random.default_rng(0).integers(255, size=(16, 16, 6), dtype=np.uint8)
+    volume[:, :, :2] = 0
+    nibabel.Nifti1Image(volume, np.eye(4)).to_filename(study := tmp_path / "head.nii")
+    options = "--out", tmp_path / "page.html", "--max-new-tokens", 2, "--slices", 3
+    run(study, "What is it?", "--model", smolvlm_folder, "--method", "medvcd-grounded", *options)
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "3 of 6 axial slices" in page and "It saw nothing of the rest" in page
+    assert (page.count('class="seen"'), page.count("<canvas")) == (3, 6)

@@ -11,6 +11,8 @@ from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.explain import explain
 from medvcd_sdk.methods.medvcd import MedVCDPaper
 from medvcd_sdk.plugin.loader import Prompter
+from medvcd_sdk.plugin.registry import registry
+from medvcd_sdk.vlm.trace import Trace
 
 EIGHT = {"max_new_tokens": 8, "min_new_tokens": 8}
 
@@ -23,16 +25,18 @@ class FixedPrompter(Prompter):
         return tiny.prompt() | {"pixel_values": torch.tensor(pixels).permute(2, 0, 1)[None]}
 
 
+def with_one_prompt(model):
+    vlm = VLM(wrap(model), FixedPrompter())
+    vlm.verify = lambda *_, **__: []  # Its prompter can put no other question.
+    return vlm
+
+
 @pytest.mark.parametrize(
     ("method", "search"),
     [
-        ("medvcd", {}),
         ("medvcd", {"do_sample": True, "seed": 1}),
-        ("medvcd-paper", {}),
         ("vcd", {"num_beams": 2}),
-        ("pai", {}),
-        ("dola", {}),
-        ("opera", {}),
+        ("medvcd", {"system": "Be brief."}),
     ],
 )
 def test_the_answers_are_those_of_ask(vlm, method, search):
@@ -44,6 +48,36 @@ def test_the_answers_are_those_of_ask(vlm, method, search):
         assert evidence.answer.probabilities == expected.probabilities
         assert evidence.attention[:, evidence.visual].shape == (len(expected.tokens), 16)
         assert (evidence.kept is not None) == name.startswith("medvcd")
+
+
+@pytest.mark.parametrize("name", sorted(registry().methods))
+def test_under_every_method_the_replay_is_steered_as_the_answer_was(vlm, name, monkeypatch):
+    if name == "damro":  # It needs a tower with a class token.
+        vlm = with_one_prompt(tiny.llava())
+    first, on_step = [], Trace._on_step
+
+    def keep_first(trace, step, scored):
+        if not step.index:
+            first.append((trace.method.name, step.logits[0].clone()))
+        on_step(trace, step, scored)
+
+    monkeypatch.setattr(Trace, "_on_step", keep_first)
+    found = explain(vlm, tiny.picture(), "Why?", method=name, max_new_tokens=2, min_new_tokens=2)
+    (asked, logits), (replayed, again) = first[:2]
+    assert (asked, replayed) == (name, "explain")
+    torch.testing.assert_close(again, logits, atol=1e-4, rtol=0)
+    assert found.steered.answer.method == name
+    assert found.steered.attention[:, found.steered.visual].shape == (2, 16)
+    assert (found.plain.answer.image_dependence is not None) == (name in ("medvcd", "medvcd-paper"))
+
+
+def test_examples_are_in_the_replayed_prompt_too(vlm):
+    settings = {"examples": [(tiny.picture(1), "Who?", "Me.")], "max_new_tokens": 2}
+    found = explain(vlm, tiny.picture(), "Why?", **settings)
+    expected = vlm.ask(tiny.picture(), "Why?", **settings)
+    assert found.steered.answer.token_ids == expected.token_ids
+    assert found.steered.attention.shape == (2, expected.prompt_tokens)
+    assert "examples" in found.no_map
 
 
 def test_image_dependence_is_asks_and_covers_the_plain_answer(vlm, explanation):
@@ -60,10 +94,9 @@ def test_a_shallow_contrast_does_not_pass_for_image_dependence(vlm):
 
 @pytest.mark.parametrize("text", [{}, {"model_type": "mistral", "sliding_window": 14}])
 def test_plain_attention_is_the_bare_models(text):
-    model, prompter = tiny.llava(**text), FixedPrompter()
-    vlm = VLM(wrap(model), prompter)
+    vlm = with_one_prompt(model := tiny.llava(**text))
     plain = explain(vlm, tiny.picture(), "Why?", **EIGHT).plain
-    inputs = prompter.encode(vlm.text.conversations([Question(tiny.picture(), "Why?")]))
+    inputs = vlm.text.encode(vlm.text.conversations([Question(tiny.picture(), "Why?")]))
     ids = torch.cat([inputs["input_ids"], torch.tensor([plain.answer.token_ids[:-1]])], 1)
     model.set_attn_implementation("eager")
     with torch.no_grad():
