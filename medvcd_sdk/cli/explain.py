@@ -1,7 +1,7 @@
 """`medvcd explain`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -36,7 +36,9 @@ def explain(
 ) -> None:
     """Write a page that marks what to doubt in the plain answer and in a method's."""
     images, question = read_asked(context.params)
-    search = {"system": system, "slices": slices} | options.generation(context.params)
+    search: dict[str, Any] = {"system": system, "slices": slices} | options.generation(
+        context.params
+    )
     with options.status("Loading the model") as stage:
         options.import_library()
         from medvcd_sdk.explain import explain
