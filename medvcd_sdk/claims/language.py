@@ -2,6 +2,8 @@
 
 import re
 
+from medvcd_sdk.claims.words import known_share
+
 _OTHER_SCRIPT = re.compile(r"[^\W\d_\0-\u024f]{2}")
 _PLAINLY_ENGLISH = re.compile(r"\b(?:the|and|with|without|this|there|that|which)\b")
 # No detector tells "Kein Pneumothorax" from "No pneumothorax", and the first would be misread as
@@ -26,8 +28,11 @@ def is_english(text: str, start: int, end: int) -> bool:
     if _FOREIGN_DENIAL.search(sentence):
         return False
     lead = _lead_over_english(sentence)
+    if not 0 < lead < _CLEAR_LEAD:
+        return lead <= 0
     around = text[max(0, start - _CONTEXT) : end + _CONTEXT].lower()
-    return lead <= 0 or max(lead, _lead_over_english(around)) < _CLEAR_LEAD
+    # A terse report's Latin adds up to a lead too, but most of its words are in the lexicon.
+    return known_share(around) > 0.5 or _lead_over_english(around) < _CLEAR_LEAD
 
 
 def _lead_over_english(text: str) -> float:

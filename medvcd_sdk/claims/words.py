@@ -82,6 +82,12 @@ def _lexicon() -> Mapping[str, str]:
         return dict(lexicon.items())
 
 
+def known_share(text: str) -> float:
+    """The share of a lower-case text's words that the English lexicon has."""
+    words = re.findall(r"[^\W\d_]+", text)
+    return sum(word in _lexicon() for word in words) / max(1, len(words))
+
+
 def singular(word: str) -> str:
     """The singular of a noun, in lower case."""
     from textblob.en.inflect import singularize

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from medvcd_sdk.claims import Stance, find_claims, sentences
+from medvcd_sdk.claims import Stance, find_claims, sentences, support
 
 MARKS = {Stance.ASSERTED: "", Stance.DENIED: "-", Stance.HEDGED: "?"}
 quick = settings(max_examples=100, derandomize=True, deadline=None)
@@ -101,6 +101,47 @@ def test_an_attribute_is_a_claim_of_its_own():
 def test_what_is_taken_for_granted_is_marked():
     claims = find_claims("The cat's collar and its paws are on a bed.")
     assert [claim.thing for claim in claims if claim.definite] == ["cat", "collar", "paws"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Kein Pneumothorax.",
+        "No hay derrame pleural.",
+        "Un chat est sur la table.",
+        "Herz normal groß. Lunge frei belüftet. Zwerchfell glatt begrenzt.",
+        "The heart 未见胸腔积液。",
+    ],
+)
+def test_another_language_is_unchecked_sentence_by_sentence(text):
+    claims = find_claims(text)
+    assert " ".join(claim.text for claim in claims) == text
+    assert {(claim.stance, claim.doubtful) for claim in claims} == {("unchecked", True)}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Situs inversus totalis. Spina bifida occulta.",
+        "Bibasilar atelectasis. Tortuous aorta. No visible pleural fluid. Pneumoperitoneum.",
+    ],
+)
+def test_a_terse_report_is_english(text):
+    assert {claim.stance for claim in find_claims(text)} - {"denied"} == {"asserted"}
+
+
+FINITE = st.floats(-1e4, 1e4)
+
+
+@quick
+@given(FINITE, FINITE, st.floats(-1e4, 0), FINITE, st.floats(0, 50))
+def test_a_firmer_yes_raises_an_assertion_and_lowers_a_denial(margin, bias, listed, fall, more):
+    def supports(margin):
+        testimony = support.Testimony(bias, {"mass": margin}, {"mass": listed}, {"mass": fall})
+        return [testimony.checked(claim).support for claim in find_claims("A mass. No mass.")]
+
+    (asserted, denied), (raised, lowered) = supports(margin), supports(margin + more)
+    assert 0 <= asserted <= raised <= 1 and 0 <= lowered <= denied <= 1
 
 
 THINGS = st.sampled_from(["pleural effusion", "cardiomegaly", "tennis racket", "zorblax", "sink"])

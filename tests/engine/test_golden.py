@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from methods.families import BASELINES, FAMILIES, family, refusal
+from methods.families import BASELINES, FAMILIES, family, grounded, refusal
 
 from medvcd_sdk import wrap
 from medvcd_sdk.plugin.registry import make_method
@@ -20,6 +20,7 @@ METHODS = [
     make_method("plain"),
     make_method("medvcd", **PAPER, clusters=2),
     make_method("medvcd-paper", **PAPER, clusters=2),
+    grounded(**{**PAPER, "alpha": 1}, clusters=2),
     *BASELINES,
 ]
 

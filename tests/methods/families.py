@@ -16,6 +16,8 @@ import pytest
 import tiny
 from rich.console import Console
 from rich.progress import track
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from medvcd_sdk import load, wrap
 from medvcd_sdk.errors import UnsupportedError
@@ -79,6 +81,15 @@ def family(name):
         arguments = written if isinstance(written, dict) else {"source": written}
         vlm = load(**arguments, device_map="cpu")
     return vlm.model, dict(vlm.prompter.encode([[Turn([tiny.picture()], "Is it?")]]))
+
+
+def grounded(**options):
+    """`medvcd-grounded` with a vocabulary so small that every tiny model has it."""
+    words = ["?", "a", "yes", "no", "any", "objects", "List", "Describe", "cat", "dog", "."]
+    core = Tokenizer(models.WordLevel({word: 20 + at for at, word in enumerate(words)}, "?"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    method = make_method("medvcd-grounded", **options)
+    return method.with_template(PreTrainedTokenizerFast(tokenizer_object=core), "{question}")
 
 
 def refusal(method, model):

@@ -1,15 +1,19 @@
 """`medvcd-grounded`: its rules on a scripted model, and its plumbing on a tiny random one."""
 
+import json
 import pickle
+from copy import copy
 from dataclasses import replace
 
 import pytest
 import tiny
 import torch
+from engine.test_compiled import Interpreter
 from transformers import AutoProcessor
 
 from medvcd_sdk import MedVCD, Question, load, wrap
 from medvcd_sdk.claims import find_claims
+from medvcd_sdk.cli import app
 from medvcd_sdk.errors import OptionError, UnsupportedError
 from medvcd_sdk.methods.grounded import Grounded
 from medvcd_sdk.plugin.review import Draft, Examination
@@ -114,7 +118,7 @@ def test_a_claim_that_stays_keeps_its_low_support(settings):
 
 @pytest.fixture(scope="module")
 def vlm(smolvlm_folder):
-    return load(smolvlm_folder, Grounded(), device_map="cpu")
+    return load(smolvlm_folder, "medvcd-grounded", device_map="cpu")
 
 
 def talking(vlm, *wordings):
@@ -191,8 +195,29 @@ def test_without_vetoes_or_a_contrast_it_is_vats_and_sac(vlm):
     torch.testing.assert_close(ours.probabilities, theirs.probabilities, atol=1e-5, rtol=0)
 
 
+def test_compiled_steps_go_back_as_others_do(vlm):
+    compiled = copy(vlm)
+    compiled.wrapped.compiler = Interpreter()
+    search = {"method": STRICT, **talking(vlm, *TALK)}
+    ours, theirs = (each.ask(tiny.picture(), "What?", **search) for each in (compiled, vlm))
+    assert compiled.wrapped.compiler.traces and ours.vetoed
+    torch.testing.assert_close(ours.probabilities, theirs.probabilities, atol=1e-4, rtol=0)
+
+
 def test_what_does_not_apply_is_refused_by_name(vlm):
     with pytest.raises(UnsupportedError, match="num_beams=1"):
         vlm.ask(tiny.picture(), "What?", num_beams=2)
     with pytest.raises(OptionError, match="mask_ratio"):
         Grounded(mask_ratio=0.2)
+
+
+def test_a_run_with_several_seeds_records_the_claims(smolvlm_folder, tmp_path):
+    tiny.picture().save(tmp_path / "a.png")
+    (data := tmp_path / "questions.csv").write_text("image,question,answer\na.png,What?,a rib\n")
+    given = f"run --model {smolvlm_folder} --data {data} --images {tmp_path} --out {tmp_path}/run"
+    more = "--methods medvcd-grounded --seeds 0,1 --max-new-tokens 4"
+    app([*given.split(), *more.split()], standalone_mode=False)
+    (answers,) = tmp_path.glob("run/answers*")
+    records = list(map(json.loads, answers.read_text("utf-8").splitlines()))
+    ours = [each for each in records if each["method"] == "medvcd-grounded"]
+    assert {each["seed"] for each in ours} == {0, 1} and all("vetoed" in each for each in ours)
