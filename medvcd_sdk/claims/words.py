@@ -105,7 +105,9 @@ def plural(word: str) -> str:
 def read_words(text: str, start: int, end: int) -> list[Word]:
     """The words of the sentence `text[start:end]`."""
     words = []
-    for match in _TOKEN.finditer(text[start:end]):
+    # A terminal's colour code would join the next word, and hide a "No".
+    plain = re.sub(r"\x1b\[[\d;]{0,32}m", lambda code: " " * len(code[0]), text[start:end])
+    for match in _TOKEN.finditer(plain):
         word = match[0].lower()
         role = match.lastgroup or _usual_role(word)
         words.append(Word(word, start + match.start(), start + match.end(), role))

@@ -36,6 +36,7 @@ def read(text):
         ("Mild cardiomegaly.", "cardiomegaly"),
         ("There is a small left pleural effusion.", "pleural effusion"),
         ("No effusion", "-effusion"),
+        ("\x1b[1;32mNo effusion\x1b[0m", "-effusion"),
         ("NO EFFUSION.", "-effusion"),
         ("There is no\npneumothorax.", "-pneumothorax"),
         ("There is no\r\npneumothorax.", "-pneumothorax"),

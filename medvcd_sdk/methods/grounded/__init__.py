@@ -31,7 +31,7 @@ class Grounded(MedVCD):
     phrasing: InitVar[Phrasing | None] = None
     """The model's template. It is no setting, so runs do not record it."""
 
-    def __post_init__(self, phrasing: Phrasing | None) -> None:  # type: ignore[override]
+    def __post_init__(self, phrasing: Phrasing | None) -> None:
         super().__post_init__()
         self.require("veto_below", 0, 1)
         self.require("budget", 0, 2)
