@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from medvcd_sdk.errors import MedVCDError as MedVCDError
 
 if TYPE_CHECKING:
+    from medvcd_sdk.claims import Claim as Claim
     from medvcd_sdk.engine.wrapped import Wrapped as Wrapped
     from medvcd_sdk.engine.wrapped import wrap as wrap
     from medvcd_sdk.images import read_image as read_image
     from medvcd_sdk.images import read_study as read_study
+    from medvcd_sdk.methods.grounded import Grounded as Grounded
     from medvcd_sdk.methods.medvcd import MedVCD as MedVCD
     from medvcd_sdk.plugin.adapter import Adapter as Adapter
     from medvcd_sdk.plugin.hookspecs import hookimpl as hookimpl
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Adapter": "plugin.adapter",
     "Answer": "vlm.answer",
+    "Claim": "claims",
+    "Grounded": "methods.grounded",
     "MedVCD": "methods.medvcd",
     "Method": "plugin.method",
     "Question": "vlm.answer",

@@ -149,7 +149,7 @@ class Answer:
 
         lists = {
             "Claims, with their support from 0 to 1": self.claims,
-            "Withheld for lack of support, though any may be true": self.vetoed,
+            "Withheld, though any may be true": self.vetoed,
         }
         return {
             title: list(map(row, sorted(claims, key=attrgetter("support"))))

@@ -16,7 +16,9 @@ import tiny
 from PIL import Image
 
 import medvcd_sdk
-from medvcd_sdk import load
+from medvcd_sdk import VLM, Answer, load
+from medvcd_sdk.claims import find_claims
+from medvcd_sdk.cli import app
 from medvcd_sdk.errors import CheckpointError, InputError, MedVCDError, OptionError
 from medvcd_sdk.evaluation import Experiment, read_run
 from medvcd_sdk.evaluation.runs import runner
@@ -157,6 +159,25 @@ def test_a_runs_prompts_may_be_conversations(run, checkpoint, tmp_path):
     with pytest.raises(OptionError, match="tuned under another"):
         run("other", methods=str(tuned))
     assert make_arms(Experiment(models="m", datasets="d", methods=str(tuned), **told))
+
+
+def test_claims_and_vetoes_reach_the_records_and_the_command(
+    run, checkpoint, tmp_path, monkeypatch, capsys
+):
+    lung, mass = (
+        replace(claim, support=support)
+        for claim, support in zip(find_claims("A lung. No mass."), (0.9, 0.1), strict=True)
+    )
+    answer = Answer("A lung.", "plain", "end", claims=[lung], vetoed=[mass])
+    monkeypatch.setattr(VLM, "ask_batch", lambda _, asked, **__: [answer] * len(asked))
+    (record,) = run(methods="plain", datasets={"data": tmp_path / "set.csv", "limit": 1}).records
+    found = [
+        (each["text"], each["span"], each["support"]) for each in record.claims + record.vetoed
+    ]
+    assert found == [("lung", [2, 6], 0.9), ("mass", [11, 15], 0.1)]
+    asked = [str(tmp_path / "patient0.png"), "Why?", "--model", str(checkpoint)]
+    app(["ask", *asked], standalone_mode=False)
+    assert re.search(r"0.90  lung\nWithheld.*\n  0.10  mass \(denied\)", capsys.readouterr().out)
 
 
 def test_seeds_differ(run):
