@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from medvcd_sdk.cli import ask, bench, explain, report, run, score, sweep, tune, verify
+from medvcd_sdk.cli import ask, bench, explain, report, run, score, serve, sweep, tune, verify
 from medvcd_sdk.errors import MedVCDError
 
 # Typer's own tracebacks show local variables, which may hold patient data.
@@ -25,6 +25,7 @@ for command in (
     tune.tune,
     bench.bench,
     sweep.sweep,
+    serve.serve,
 ):
     app.command()(command)
 app.command("list")(ask.list_plugins)

@@ -1,0 +1,75 @@
+"""`medvcd serve`."""
+
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from medvcd_sdk.cli import options
+from medvcd_sdk.errors import OptionError, UnsupportedError
+
+if TYPE_CHECKING:
+    from medvcd_sdk.vlm.model import VLM
+
+_RANGES = {"port": (0, 65535), "batch_size": (1, 256), "queue": (1, 4096), "copies": (1, 64)}
+_option = partial(typer.Option, rich_help_panel="Server")
+
+
+def serve(
+    context: typer.Context,
+    model: options.Model,
+    method: options.MethodName = "medvcd",
+    host: Annotated[str, _option(help="Any but loopback needs MEDVCD_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, _option(help="0 takes any free port.")] = 8000,
+    name: Annotated[
+        str | None, _option(help="The model's name to clients, if not --model.")
+    ] = None,
+    batch_size: Annotated[int, _option(help="The most requests answered together.")] = 8,
+    queue: Annotated[int, _option(help="The most requests waiting or being answered.")] = 64,
+    copies: Annotated[int, _option(help="Copies of the model on each device.")] = 1,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    lora: options.Lora = None,
+    device_map: options.DeviceMap = None,
+    compile: options.Compile = None,
+    processor: options.Processor = None,
+    model_part: options.Parts = None,
+) -> None:
+    """Answer over HTTP, in OpenAI's chat protocol."""
+    for setting, (least, most) in _RANGES.items():
+        if not least <= context.params[setting] <= most:
+            raise OptionError(f"--{setting.replace('_', '-')} must be from {least} to {most}.")
+    if not find_spec("litserve"):
+        raise UnsupportedError("The server needs its extra: pip install 'medvcd-sdk[serve]'")
+    from medvcd_sdk.serve.running import run_server
+    from medvcd_sdk.serve.workers import Workers
+
+    workers = Workers(
+        partial(_load, dict(context.params)),
+        gpus=0 if device_map else _count_gpus(),
+        copies=copies,
+        batch_size=batch_size,
+        places=queue,
+    )
+    run_server(workers, name or model, host, port)
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _load(given: dict[str, Any], device: str) -> "VLM":
+    if device != "cpu":
+        import torch
+
+        from medvcd_sdk.vlm.placement import default_device
+
+        if torch.cuda.is_available():
+            torch.cuda.set_device(device)  # Or every worker would also take memory on the first.
+        default_device()  # Says why, if torch cannot use the GPU.
+        given = given | {"device_map": device}
+    return options.load_model(given, options.one_method(given["method"]))

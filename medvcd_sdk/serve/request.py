@@ -1,0 +1,191 @@
+"""What a client may send, and the limits on it. All of this is checked before a request queues."""
+
+import base64
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from medvcd_sdk.errors import MedVCDError
+from medvcd_sdk.images import check_images, is_study
+
+MAX_BYTES = 128 * 2**20  # A mammogram of 90 MB fits, in base64.
+MAX_IMAGES = 32
+MAX_MESSAGES = 200
+MAX_CHARACTERS = 200_000
+MAX_TOKENS = 4096
+# Parsed JSON takes tens of bytes a value, so the values are counted first, by their commas.
+_MOST_COMMAS = 2 * MAX_CHARACTERS
+# Below this, dividing by the temperature overflows, and sampling is greedy anyway.
+_COLDEST = 1e-4
+_IDLE_FIELDS = {"user", "metadata", "store", "service_tier", "prompt_cache_key"}
+
+
+class Refusal(Exception):
+    """Why a request gets no answer. The client is told, and the log is not."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+
+def _file_in(url: Any) -> bytes:
+    header, _, data = str(url).partition(",")
+    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
+        raise ValueError(
+            "this server fetches no URL and opens no path. Send the file itself, as "
+            "data:image/png;base64,... or data:application/dicom;base64,..."
+        )
+    return base64.b64decode("".join(data.split()), validate=True)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Fields(BaseModel):
+    """A null means the default, as in OpenAI's API. An unknown field is refused, never ignored."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None and k not in _IDLE_FIELDS}
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        return []  # Every field may hold patient data.
+
+
+class ImageFile(_Fields):
+    """An image's bytes, and how to show them: see `read_image`."""
+
+    file: Annotated[bytes, BeforeValidator(_file_in), Field(alias="url")]
+    detail: str = "auto"
+    """Has no say: the model's processor decides."""
+    window: Annotated[str, Field(max_length=100)] | tuple[float, float] | None = None
+    frame: int | None = Field(None, ge=0)
+
+
+class ImagePart(_Fields):
+    """An image in a message."""
+
+    type: Literal["image_url"]
+    image_url: ImageFile
+
+
+class TextPart(_Fields):
+    """Text in a message."""
+
+    type: Literal["text"]
+    text: str
+
+
+class Message(_Fields):
+    """One turn. Clients send an earlier reply back whole, so its other fields are let through."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        Field(max_length=200, fail_fast=True),
+        BeforeValidator(_as_parts),
+    ]
+
+
+class StreamOptions(_Fields):
+    """Whether a stream ends with a count of the tokens."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    include_usage: bool = False
+
+
+_Phrase = Annotated[str, Field(min_length=1, max_length=500)]
+
+
+class ChatRequest(_Fields):
+    """The body of a request to /v1/chat/completions."""
+
+    model: str
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
+    stop: Annotated[list[_Phrase], Field(max_length=8), BeforeValidator(_as_list)] = []
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    # Clients send these unasked. Only the values that change nothing are taken.
+    n: Literal[1] = 1
+    frequency_penalty: float = Field(0, ge=0, le=0)
+    presence_penalty: float = Field(0, ge=0, le=0)
+    response_format: dict[Literal["type"], Literal["text"]] = {}
+    # The rest are not OpenAI's. They mean what they do in `ask`.
+    method: _Phrase | None = None
+    choices: list[_Phrase] | None = Field(None, max_length=26)
+    threshold: float | None = Field(None, ge=0, le=1)
+    allow_blank: bool = False
+
+    @classmethod
+    def read(cls, body: bytes | bytearray) -> Self:
+        """The request in `body`, if it is within every limit. No image is decoded."""
+        if body.count(b",") > _MOST_COMMAS:
+            raise Refusal(413, f"The request has over {_MOST_COMMAS:,} JSON values.")
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as error:
+            raise Refusal(400, _explained(error)) from None
+        parts = list(request._parts())
+        if sum(len(part.text) for part in parts if isinstance(part, TextPart)) > MAX_CHARACTERS:
+            raise Refusal(413, f"The messages have over {MAX_CHARACTERS:,} characters.")
+        files = [part.image_url.file for part in parts if isinstance(part, ImagePart)]
+        if len(files) > MAX_IMAGES:
+            raise Refusal(413, f"The messages have over {MAX_IMAGES} images. Send fewer.")
+        try:
+            check_images([file for file in files if not is_study(file)])
+        except MedVCDError as error:
+            raise Refusal(400, str(error)) from None
+        return request
+
+    def _parts(self) -> Iterator[TextPart | ImagePart]:
+        return (part for message in self.messages for part in message.content)
+
+    def settings(self) -> dict[str, Any]:
+        """The request's settings, by `ask`'s names. What it leaves out keeps `ask`'s default."""
+        sampled = None if self.temperature is None else self.temperature >= _COLDEST
+        settings = {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "do_sample": sampled,
+            "temperature": self.temperature if sampled else None,
+            "top_p": self.top_p if sampled else None,
+            "seed": None if self.seed is None else self.seed % 2**64,
+            "stop_strings": self.stop or None,
+            "threshold": self.threshold,
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+def _explained(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))[:200] or "The request"
+    if first["type"] == "extra_forbidden":
+        return f"{place}: this server has no such field. Leave it out."
+    return f"{place}: {first['msg'].removeprefix('Value error, ')[:500]}"
