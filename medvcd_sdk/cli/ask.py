@@ -1,7 +1,7 @@
 """`medvcd ask`, `medvcd demo` and `medvcd list`."""
 
 import json
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, asdict, fields, replace
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +11,7 @@ from medvcd_sdk.cli.asked import print_claims, read_asked, say_if_cut
 from medvcd_sdk.samples import DEMO_MODEL, demo_image
 
 _DEMO_QUESTION = "What kind of medical scan is this, and what part of the body does it show?"
+_DEMO_METHODS = {"Grounded": "medvcd-grounded", "Plain": "plain", "Med-VCD": "medvcd"}
 _WORTH_SHOWING = 0.99
 
 
@@ -84,7 +85,7 @@ def ask(
 
 
 def demo() -> None:
-    """See a small model answer about a real scan, plainly and with Med-VCD."""
+    """See a small model answer about a real scan: checked, plainly, and with Med-VCD."""
     print(f"Model: {DEMO_MODEL} (0.5 GB, downloaded once)")
     print("It is not a medical model, and its answers are often wrong. This shows the mechanics.")
     print("Image: an abdominal MR slice, from a DICOM file that pydicom ships")
@@ -93,9 +94,12 @@ def demo() -> None:
     with options.status("Loading the model") as stage:
         vlm = options.load_model(given, "medvcd")
         answers = {}
-        for title, method in (("Plain", "plain"), ("Med-VCD", "medvcd")):
+        for title, method in _DEMO_METHODS.items():
             stage(f"Answering: {title}")
             answers[title] = vlm.ask(demo_image(), _DEMO_QUESTION, method=method, max_new_tokens=96)
+        stage("Checking the plain answer")
+        plain = answers["Plain"]
+        answers["Plain"] = replace(plain, claims=vlm.verify(demo_image(), plain.text))
     for title, answer in answers.items():
         print(f"\n{title}: {answer.text}{' [cut short]' * (answer.stop_reason == 'length')}")
         print_claims(answer)
