@@ -67,7 +67,7 @@ class Grounded(MedVCD):
         if vars(self)["phrasing"] is None:
             raise OptionError(
                 f"{self.name} asks the model about its claims, and needs its prompt template. Use "
-                "`load`, or wrap with `Grounded().with_processor(processor)`."
+                "`load`, or wrap with `medvcd_sdk.Grounded().with_processor(processor)`."
             )
 
     def branch(self, prompt: Prompt) -> Branch:
