@@ -1,5 +1,6 @@
 """The README, the tutorials and the examples run, on a tiny model in place of SmolVLM."""
 
+import csv
 import json
 import math
 import re
@@ -71,6 +72,32 @@ def test_the_shell_snippet(desk, smolvlm_folder):
 
 def test_ci_runs_the_readmes_test_command():
     assert blocks("sh")[1].strip() in (ROOT / ".ci/run").read_text()
+
+
+def test_the_tutorial(tmp_path, monkeypatch, smolvlm_folder):
+    """Its last step, the server, is in tests/browser/test_site.py."""
+    monkeypatch.chdir(tmp_path)
+    steps = page("tutorial").replace(samples.DEMO_MODEL, str(smolvlm_folder))
+    steps, names = steps[steps.index("## 2.") : steps.index("## 6.")], {}
+    for snippet in blocks("python", steps):
+        exec(snippet, names)
+    assert set(names["answer"].choices) == {"yes", "no"}
+    assert names["answer"].abstained == (names["answer"].confidence < 0.8)
+    assert names["image"].info["window"] == (400, 1800)
+    found = {claim.thing: claim.stance for claim in names["claims"]}
+    assert found == {"liver": "asserted", "bicycle": "asserted", "fracture": "denied"}
+    assert all(0 < claim.support < 1 for claim in names["claims"])
+    assert names["grounded"].method == "medvcd-grounded"
+    assert "What does this show?" in Path("page.html").read_text("utf-8")
+
+    Path("questions.csv").write_text(*blocks("csv", steps))
+    for command in commands(*blocks("sh", steps)):
+        assert app(command, standalone_mode=False) is None
+    with Path("runs/first/report/items.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert Counter(row["method"] for row in rows) == {"plain": 6, "medvcd": 6, "vcd": 6}
+    assert "failed" not in {row["result"] for row in rows}
+    assert Path("runs/first/report/report.html").is_file()
 
 
 @pytest.fixture(scope="module")
