@@ -19,6 +19,10 @@ STOCK = "generate"
 """Starts the name of each arm that runs the bare model. Ratios are to the quickest of them."""
 
 
+# A stock arm that is this much slower than another in the first round runs no second.
+_CLEARLY = 1.4
+
+
 class Outcome(NamedTuple):
     """What one run of an arm produced."""
 
@@ -96,7 +100,7 @@ def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
 
 
 def _ratios(arm: Arm, base: Arm) -> list[float]:
-    return [mine[0] / theirs[0] for mine, theirs in zip(arm.times, base.times, strict=True)]
+    return [mine[0] / theirs[0] for mine, theirs in zip(arm.times, base.times, strict=False)]
 
 
 def compare(
@@ -121,8 +125,12 @@ def compare(
             refused[arm.name] = str(refusal)
         compiling[arm.name] = arm.compile_seconds() - before
     running = [arm for arm in arms if arm.name not in refused]
+    stock = [arm for arm in running if arm.name.startswith(STOCK)]
     for repeat in range(repeats):
-        for arm in running if repeat % 2 == 0 else reversed(running):
+        firsts = {arm.name: arm.times[0][0] for arm in stock if arm.times}
+        beaten = [name for name in firsts if firsts[name] > _CLEARLY * min(firsts.values())]
+        contenders = [arm for arm in running if arm.name not in beaten]
+        for arm in contenders if repeat % 2 == 0 else reversed(contenders):
             on_run(f"{work}: {arm.name}, run {repeat + 1} of {repeats}")
             start = now()
             outcome = arm.run()
@@ -133,14 +141,16 @@ def compare(
         peaks[arm.name] = peak_bytes(arm.model or model, arm.run)
     per_token = {arm.name: median(s / out.tokens for s, out in arm.times) for arm in running}
     by_name = {arm.name: arm for arm in running}
-    stock = [arm for arm in running if arm.name.startswith(STOCK)]
-    base = min(stock, key=lambda arm: median(seconds for seconds, _ in arm.times))
+    base = min(
+        (arm for arm in stock if len(arm.times) == repeats),
+        key=lambda arm: median(seconds for seconds, _ in arm.times),
+    )
 
     def result(arm: Arm) -> Result:
         ratios = _ratios(arm, base)
         plain = by_name.get("plain" + COMPILED * arm.name.endswith(COMPILED))
         own_cost = _ratios(arm, plain) if plain and arm not in stock else None
-        pairs = zip(arm.times, base.times, strict=True)
+        pairs = zip(arm.times, base.times, strict=False)
         decoding = [(mine[1].decoding_seconds, its[1].decoding_seconds) for mine, its in pairs]
         ratios_after_first = [mine / its for mine, its in decoding if mine and its]
         saved = per_token.get(arm.name.removesuffix(COMPILED), 0) - per_token[arm.name]

@@ -110,13 +110,13 @@ def answering_arms(
     if stops := replier.stop_strings(search):
         stock |= {"stop_strings": stops, "tokenizer": vlm.prompter.tokenizer}
 
-    def loop(model: Any, questions: Sequence[Question]) -> Outcome:
+    def loop(model: Any, questions: Sequence[Question], **fewer: Any) -> Outcome:
         tokens = 0
         for first in range(0, len(questions), rows):
             turns = vlm.text.conversations(questions[first : first + rows])
             inputs = _cast(replier.encode(turns, search["max_new_tokens"]), model.dtype)
             start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-            for ids in model.generate(**inputs, **stock)[:, start:].tolist():
+            for ids in model.generate(**inputs, **stock | fewer)[:, start:].tolist():
                 vlm.text.decode(ids)
                 tokens += len(ids)
         return Outcome(tokens)
@@ -128,7 +128,12 @@ def answering_arms(
         return Outcome(sum(len(a.token_ids) + (a.stop_reason == "end") for a in answers))
 
     arms = [
-        Arm(name, partial(loop, model, questions), partial(loop, model, questions[:1]), model=model)
+        Arm(
+            name,
+            partial(loop, model, questions),
+            partial(loop, model, questions[:1], max_new_tokens=3),
+            model=model,
+        )
         for name, model in stock_models(vlm.model).items()
     ]
     compiler, vlms = vlm.wrapped.compiler, {"": VLM(wrap(vlm.wrapped, "plain"), vlm.prompter)}
