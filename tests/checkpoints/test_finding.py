@@ -30,7 +30,7 @@ def test_a_cached_repository_loads_offline(hub_cache, folder_of):
 def test_a_hub_id_never_becomes_a_path(monkeypatch):
     """On Windows it would get a backslash."""
     asked = []
-    monkeypatch.setattr(loader, "cached_file", lambda place, *_, **__: asked.append(place))
+    monkeypatch.setattr(loader, "optional_file", lambda place, *_, **__: asked.append(place))
     assert loader.Checkpoint("lab/model").config == {}
     assert asked == ["lab/model"]
 
