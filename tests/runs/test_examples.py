@@ -42,6 +42,8 @@ def invent(dataset):
         row = {"image": "a.png", "report": "Clear."}
     if dataset.data.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), dataset.data)
+    elif dataset.data.suffix == ".csv":
+        dataset.data.write_text(f"{','.join(row)}\n{','.join(row.values())}\n")
     else:
         dataset.data.write_text(json.dumps(row))
 
@@ -78,12 +80,11 @@ def test_example(name, llava_med, tmp_path, monkeypatch):
 @pytest.mark.parametrize("config", sorted(STUDY.glob("*.toml")), ids=lambda path: path.stem)
 def test_the_study(config, smolvlm_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA", str(tmp_path))
-    (dataset,) = Experiment.from_file(config).datasets
+    dataset, *_ = Experiment.from_file(config).datasets
     invent(dataset)
-    # The sweep stops as deep as the 16th layer.
-    model = write_model(tmp_path / "deep", 17) if config.stem == "dev" else smolvlm_folder
     invented = {"data": dataset.data, "images": dataset.images}
-    settings = read_config(config) | {"models": model, "datasets": invented, "max_new_tokens": 2}
+    settings = read_config(config) | {"models": smolvlm_folder, "datasets": invented}
+    settings["max_new_tokens"] = 2
     run = run_experiment(Experiment(**settings), tmp_path / "run")
     assert not run.missing and not any(record.error for record in run.records)
     assert {"plain", "medvcd"} <= {record.family for record in run.records}
