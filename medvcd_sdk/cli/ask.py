@@ -88,6 +88,7 @@ def demo() -> None:
     """See a small model answer about a real scan: checked, plainly, and with Med-VCD."""
     print(f"Model: {DEMO_MODEL} (0.5 GB, downloaded once)")
     print("It is not a medical model, and its answers are often wrong. This shows the mechanics.")
+    print("On held-out photographs, checking claims gave no clear gain, and withheld true things.")
     print("Image: an abdominal MR slice, from a DICOM file that pydicom ships")
     print(f"Question: {_DEMO_QUESTION}", flush=True)
     given: dict[str, Any] = {"model": DEMO_MODEL, "processor": ["do_image_splitting=False"]}
