@@ -106,6 +106,7 @@ class Compiler:
         ]
         hooks += [m for m in stepped if "forward" in vars(m) and not hasattr(m, "_hf_hook")]
         devices = {weight.device for weight in adapter.decoder.parameters()}
+        kinds = {device.type for device in devices}
         refused = {
             f"{method.name} has a decoding loop of its own": method.search(),
             "it is an encoder-decoder": model.config.is_encoder_decoder,
@@ -115,9 +116,10 @@ class Compiler:
             ),
             "its image's keys take the place of cache layers": adapter.image_cache_layers,
             str(adapter.lacks(Need.ATTENTION)): adapter.lacks(Need.ATTENTION),
-            "it is split over devices, or offloaded": len(devices) > 1
-            or any(device.type == "meta" for device in devices),
-            "it is on neither a CPU nor a CUDA GPU": {d.type for d in devices} - {"cpu", "cuda"},
+            "it is split over devices, or offloaded": len(devices) > 1 or "meta" in kinds,
+            "it is on neither a CPU nor a CUDA GPU": kinds - {"cpu", "cuda"},
+            # Before it, AOTInductor writes invalid C++ for the step.
+            "on a CPU that needs torch 2.14": "cpu" in kinds and torch.__version__ < "2.14",
             "compiling would freeze the hooks on its decoder or head": hooks,
         }
         for reason, holds in refused.items():

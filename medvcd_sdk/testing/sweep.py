@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from textwrap import shorten
 
 import transformers
 
@@ -57,7 +58,7 @@ def check_type(model_type: str) -> Result:
     except BareModelFault as fault:
         return Result(model_type, Outcome.BARE_MODEL_FAILS, str(fault))
     except Exception as error:
-        return Result(model_type, failure, " ".join(f"{type(error).__name__}: {error}".split()))
+        return Result(model_type, failure, shorten(f"{type(error).__name__}: {error}", 200))
     return Result(model_type, Outcome.PASSES, f"`{adapter.name}`")
 
 

@@ -167,6 +167,9 @@ def test_what_cannot_compile_is_refused(tmp_path, monkeypatch):
         wrap(model, "opera", compile=True)
     with pytest.raises(UnsupportedError, match="recurrent"):
         wrap(tiny_model("qwen3_5")[0], compile=True)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
+    with pytest.raises(UnsupportedError, match=r"needs torch 2\.14"):
+        wrap(model, compile=True)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
