@@ -165,3 +165,19 @@ class Reference:
                 key = sum(scores[i] * head.keys[i] for i in members) / total
                 value = sum(scores[i] * head.values[i] for i in members) / total
                 head.merged.append((key, value, len(members)))
+
+
+def merged_read(method, query, keys, values, scores, sinks, pruned):
+    """What a dual encoder's query reads in one head, from the kept keys and the merged ones."""
+    slots = [(keys[i], values[i], 1, sinks[i]) for i in range(len(keys)) if i not in pruned]
+    centres = dpc_knn(keys[pruned], method.clusters) if pruned and method.clusters else []
+    for centre in set(centres):
+        members = [i for i, c in zip(pruned, centres, strict=True) if c == centre]
+        shares = scores[members] / scores[members].sum()
+        slots.append((shares @ keys[members], shares @ values[members], len(members), 0))
+    read = total = 0
+    for key, value, size, sink in slots:
+        logit, factor = query @ key, 1 + method.beta - method.beta * sink  # Eq. 7
+        mass = (logit * factor).exp() if method.calibrate_on == "logits" else logit.exp() * factor
+        read, total = read + size * mass * value, total + size * mass
+    return read / total

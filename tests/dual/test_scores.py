@@ -11,7 +11,7 @@ import open_clip
 import pytest
 import tiny
 import torch
-from reference import dpc_knn
+from reference import merged_read
 from torch.nn.functional import linear, normalize
 
 from medvcd_adapters.clip import OpenClipAdapter
@@ -95,18 +95,7 @@ def steered_read(method, queries, keys, values, patches):
     keep = math.ceil(Fraction(str(method.keep_ratio)) * n)
     pruned = sorted(range(1, n), key=lambda i: scores[i])[: n - keep]
     sinks = weights.sum(0).softmax(0)
-    slots = [(keys[i], values[i], 1, sinks[i]) for i in range(n) if i not in pruned]
-    centres = dpc_knn(keys[pruned], method.clusters) if pruned and method.clusters else []
-    for centre in set(centres):
-        members = [i for i, c in zip(pruned, centres, strict=True) if c == centre]
-        shares = scores[members] / scores[members].sum()
-        slots.append((shares @ keys[members], shares @ values[members], len(members), 0))
-    read = total = 0
-    for key, value, size, sink in slots:
-        logit, factor = queries[0] @ key, 1 + method.beta - method.beta * sink  # Eq. 7
-        mass = (logit * factor).exp() if method.calibrate_on == "logits" else logit.exp() * factor
-        read, total = read + size * mass * value, total + size * mass
-    return read / total
+    return merged_read(method, queries[0], keys, values, scores, sinks, pruned)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import sentencepiece
 import tiny
 import torch
 import transformers as hf
-from reference import dpc_knn
+from reference import merged_read
 from torch.nn.functional import linear, normalize
 
 from medvcd_adapters.clip import CLIPAdapter
@@ -98,18 +98,7 @@ def steered_read(method, query, keys, values, history):
     scores = weights**2 + method.saliency_weight * sinks  # Eq. 4
     keep = math.ceil(Fraction(str(method.keep_ratio)) * n)
     pruned = sorted(range(n), key=lambda i: scores[i])[: n - keep]
-    slots = [(keys[i], values[i], 1, sinks[i]) for i in range(n) if i not in pruned]
-    centres = dpc_knn(keys[pruned], method.clusters) if pruned and method.clusters else []
-    for centre in set(centres):
-        members = [i for i, c in zip(pruned, centres, strict=True) if c == centre]
-        shares = scores[members] / scores[members].sum()
-        slots.append((shares @ keys[members], shares @ values[members], len(members), 0))
-    read = total = 0
-    for key, value, size, sink in slots:
-        logit, factor = query @ key, 1 + method.beta - method.beta * sink
-        mass = (logit * factor).exp() if method.calibrate_on == "logits" else logit.exp() * factor
-        read, total = read + size * mass * value, total + size * mass
-    return read / total
+    return merged_read(method, query, keys, values, scores, sinks, pruned)
 
 
 @torch.no_grad()
