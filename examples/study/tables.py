@@ -1,7 +1,7 @@
 """Prints the study's tables: python tables.py VOCABULARY RUN [RUN ...]
 
 To what `medvcd report` gives, it adds both halves of the captions together, plain captions cut
-to the grounded method's recall, what that method withheld, and the answers won and lost.
+to a method's recall, what the grounded method withheld, and the answers won and lost.
 """
 
 import re
@@ -16,6 +16,7 @@ from medvcd_sdk.evaluation.scoring import score_records
 
 HALVES = {"dev", "test"}
 GROUNDED = "medvcd-grounded"
+RIVALS = (GROUNDED, "deco")  # Plain captions are cut to the recall of each.
 SHORT = 75  # Words. This cut shows what merely saying less does.
 # Each figure, and whether its difference from plain decoding is shown.
 FIGURES = {
@@ -61,8 +62,9 @@ def print_table(title, arms, metrics):
         label: records for label, records in arms.items() if [r.id for r in records] == items
     }
     closed, images = plain[0].is_closed, [record.image for record in plain]
-    if GROUNDED in arms and not closed:
-        for words in filter(None, (fewest_words(plain, arms[GROUNDED], metrics), SHORT)):
+    if not closed:
+        cuts = [fewest_words(plain, arms[rival], metrics) for rival in RIVALS if rival in arms]
+        for words in filter(None, [*cuts, SHORT]):
             arms[f"plain, cut to {words} words"] = cut(plain, words)
     shown = FIGURES["closed" if closed else "open"]
     heads = [head for name, paired in shown.items() for head in [name, *["change"] * paired]]
