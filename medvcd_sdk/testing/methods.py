@@ -116,7 +116,7 @@ def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
         expect(
             any(
                 step.contrast is not None
-                and not torch.allclose(step.contrast, step.logits, atol=1e-6)
+                and not probes.close(step.contrast, step.logits, torch.float32)
                 for step in steps
             ),
             f"the branch of {method.name} gives the same logits as the prompt",
