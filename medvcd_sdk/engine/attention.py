@@ -254,12 +254,15 @@ class SteeredAttention:
             _ = visibility.bias  # Now, so that it counts as shared work.
         return visibility
 
+    def _capacity_of(self, layer: LayerInputs) -> int:
+        """The keys that a site has room for. Cross-attention's never grow."""
+        return layer.key.shape[2] if self.sites[layer.site].cross else self.capacity
+
     def _per_key(self, layer: LayerInputs, name: str, *middle: int) -> Tensor:
         store, key = self.layers[layer.site].per_key, layer.key
         if name not in store:
-            capacity = key.shape[2] if self.sites[layer.site].cross else self.capacity
             store[name] = key.new_zeros(
-                *key.shape[:2], *middle, capacity, dtype=layer.visibility.wide
+                *key.shape[:2], *middle, self._capacity_of(layer), dtype=layer.visibility.wide
             )
         return store[name][..., layer.visibility.window]
 
@@ -363,8 +366,7 @@ class SteeredAttention:
         layer = newest.layer
         if not self.method.steers_layer(self.sites[layer.site].layer):
             return
-        capacity = layer.key.shape[2] if self.sites[layer.site].cross else self.capacity
-        kept = self.fused[layer.site]
+        kept, capacity = self.fused[layer.site], self._capacity_of(layer)
         fused.keep_bias(now, layer, kept, bias, newest.query, capacity, self.where_active)
 
     def renew_together(self, now: Pass) -> None:
