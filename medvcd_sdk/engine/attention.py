@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from medvcd_sdk.engine import fused, prompt_attention
 from medvcd_sdk.engine.history import History, keep_waiting
 from medvcd_sdk.engine.memory import Memory, resize, take_rows
+from medvcd_sdk.engine.packed import PackedPass
 from medvcd_sdk.engine.passes import (
     LayerInputs,
     Pass,
@@ -24,6 +25,7 @@ from medvcd_sdk.engine.passes import (
     as_visible,
     for_last_queries,
 )
+from medvcd_sdk.engine.schedule import Schedule
 from medvcd_sdk.engine.weighing import Newest, alike, stacked, weigh
 from medvcd_sdk.errors import PluginError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
@@ -38,8 +40,6 @@ from medvcd_sdk.plugin.attention import (
 from medvcd_sdk.plugin.method import Method, Need
 from medvcd_sdk.store import map_tensors
 
-# The history is brought up to date at each refresh, and at least this often.
-_MOST_WAITING = 32
 _CARRIED = "carried "
 
 
@@ -79,11 +79,9 @@ class SteeredAttention:
         self._unfused = [each or {Need.ATTENTION, Need.BIAS} <= needs for each in self._attends]
         self._keeps_history = Need.HISTORY in needs
         self._reports = {Need.ATTENTION, Need.BRANCH} <= needs
-        # Only a bias can do without each step's weights, and so let their history wait.
-        waits = {Need.BIAS, Need.HISTORY} <= needs and Need.ATTENTION not in needs
-        gaps = (step for step in range(1, _MOST_WAITING) if method.refreshes(step))
-        self._room_to_wait = next(gaps, _MOST_WAITING) if waits and not method.search() else 1
-        self._waiting = self._renewals = 0
+        self.schedule = Schedule(method)
+        self.by_mask_alone = True
+        """Whether no site has yet capped its logits, or biased them by position."""
         self.capacity = real.shape[1]
         self.shared = Memory(other={} if active is None else {"active": active})
         """`real`, `visual` and `hidden` keys, and `active` rows unless all are."""
@@ -109,11 +107,6 @@ class SteeredAttention:
         """The most keys that a site's bias adds to its own."""
         return max(map(fused.extra_keys, self.fused), default=0)
 
-    @property
-    def lets_history_wait(self) -> bool:
-        """Whether most steps only keep their queries, for a later one to add to the history."""
-        return self._room_to_wait > 1
-
     def carry(self, tensors: Mapping[str, Tensor]) -> None:
         """Keep these batch-first tensors for someone else, and have them follow their rows."""
         self.shared.other.update({_CARRIED + name: tensor for name, tensor in tensors.items()})
@@ -126,16 +119,6 @@ class SteeredAttention:
     def seen_by_contrast(self) -> Tensor:
         """The prompt's tokens that the contrast row may see: (batch, keys), bool."""
         return self.shared.per_key["real"] & ~self.shared.per_key["hidden"]
-
-    def schedule(self, index: int) -> dict[str, Any]:
-        """The fields of the Pass that follows `index` new tokens, and count that pass as run."""
-        refresh = self.method.refreshes(index) or (not index and Need.BIAS in self._needs)
-        waiting = self._waiting
-        catches_up = refresh or waiting + 1 == self._room_to_wait
-        self._waiting = 0 if catches_up else waiting + 1
-        late = refresh and index > 0 and self.method.renews_together
-        self._renewals += refresh and not late
-        return {"refresh": refresh, "late": late, "catches_up": catches_up, "waiting": waiting}
 
     def reserve(self, capacity: int) -> None:
         """Have room for this many keys."""
@@ -194,12 +177,15 @@ class SteeredAttention:
                 return self.attend(now, site, query, key, value, *options)
         now.notes.sites_run += 1
         heads = key.shape[1]
+        self.by_mask_alone &= softcap is None and position_bias is None
         if position_bias is not None:
             position_bias = position_bias.expand(len(key), -1, -1, -1).unflatten(1, (heads, -1))
         visibility = self._visibility(now, site, key, attention_mask)
         scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
         layer = LayerInputs(site, visibility, key, value, scaling, softcap, position_bias)
         query = torch.unflatten(query, 1, (heads, -1))
+        if isinstance(now, PackedPass):
+            return self._attend_packed(now, layer, query), None
         parts = self._attend_prompt(now, layer, query) if isinstance(now, PromptPass) else []
         parts.append(
             self._attend_newest(now, layer, query[:, :, :, -self.queries :] if parts else query)
@@ -222,6 +208,9 @@ class SteeredAttention:
 
     def _view(self, now: Pass, site: int, key: Tensor, mask: Tensor | None) -> Visibility:
         cross, (batch, _, length, _) = self.sites[site].cross, key.shape
+        wide = torch.promote_types(key.dtype, torch.float32)
+        if isinstance(now, PackedPass):
+            return now.visibility(self.shared.per_key.get("hidden"), wide)
         offset = 0 if cross else now.length - length
         if offset < 0 or (mask is not None and (mask.ndim != 4 or mask.shape[1] != 1)):
             raise UnsupportedError(
@@ -248,7 +237,6 @@ class SteeredAttention:
             if now.notes.hidden is not None and not cross:
                 contrast = contrast & ~now.notes.hidden[:, None, None, window].to(key.device)
             seen = torch.cat([seen, contrast], 2)
-        wide = torch.promote_types(key.dtype, torch.float32)
         visibility = Visibility(mask, window, places, own, seen.unsqueeze(2), visual, wide)
         if any(self._unfused):
             _ = visibility.bias  # Now, so that it counts as shared work.
@@ -329,9 +317,9 @@ class SteeredAttention:
         )
         if position_bias is not None:
             position_bias = for_last_queries(position_bias, visibility.own, self.queries)
-        if self._room_to_wait > 1:
-            query = keep_waiting(now, kept.other, query, self._room_to_wait)
-        attend_fused = partial(fused.attend, now, layer, kept, self._renewals, position_bias, query)
+        if self.schedule.lets_history_wait:
+            query = keep_waiting(now, kept.other, query, self.schedule.room)
+        attend_fused = partial(fused.attend, now, layer, kept, self.schedule.renewals, position_bias, query)
         unfused = self._unfused[layer.site] or layer.softcap is not None
         if not (unfused or (now.catches_up and self._weighs(now))):
             return attend_fused()
@@ -358,6 +346,13 @@ class SteeredAttention:
         memory.update({name: held[name].copy_(new) for name, new in stored.items()})
         return output
 
+    def _attend_packed(self, now: PackedPass, layer: LayerInputs, query: Tensor) -> Tensor:
+        kept, query = self.fused[layer.site], now.by_token(query)
+        if self.schedule.lets_history_wait:
+            kept.other["queries"].index_put_(now.waiting_places, query)
+        renewals = self.schedule.renewals
+        return now.for_model(fused.attend(now, layer, kept, renewals, None, now.by_row(query)))
+
     def _weighs(self, now: Pass) -> bool:
         """Whether a pass that catches up needs the weights even of a layer that stays fused."""
         return self._keeps_history or now.refresh or (isinstance(now, PromptPass) and self._reports)
@@ -382,7 +377,7 @@ class SteeredAttention:
                 for held, summed in zip(newest.history or (), whole.history or (), strict=True):
                     if held is not None and summed is not None:
                         held.copy_(own(summed))
-        self._renewals += now.late
+        self.schedule.renewals += now.late
 
     def _mix(self, layer: LayerInputs, attention: Attention) -> Mix:
         if self._attends[layer.site]:

@@ -36,7 +36,7 @@ class Steps:
         return Pass(
             slot=length - 1,
             length=make_room(self.model, length, device),
-            **(attention.schedule(length - self.prompt_length) if attention else {}),
+            **(attention.schedule.next(length - self.prompt_length) if attention else {}),
         )
 
     def run(self, inputs: Kwargs) -> tuple[Any, Scored]:
@@ -56,6 +56,9 @@ class Steps:
             early = None if step.early is None else step.early.chunk(2)[0]
             step = Step(index, logits, contrast, early)
         return output, Scored(step, self.model.method.score(step))
+
+    def note_picks(self, tokens: Tensor, finished: Tensor) -> None:
+        """Learn the token that the search has picked for each row, and which rows it has ended."""
 
     def reorder(self, rows: Tensor) -> None:
         """Make the cache, and all that is kept beside it, hold these rows."""
@@ -103,6 +106,10 @@ class Decoder:
         output, scored = self._steps.run(inputs)
         self._output = self._output if output is None else output
         self.latest = self._checked(scored)
+
+    def note_picks(self, input_ids: Tensor, finished: Tensor) -> None:
+        """Tell the steps of the search's newest tokens, and of the rows that they end."""
+        self._steps.note_picks(input_ids[:, -1], finished)
 
     def output(self, logits: Tensor) -> Any:
         """What the bare model's last pass would have returned, but for these logits."""

@@ -101,14 +101,13 @@ class Drafts:
         self._position += 1
         self.latest = self._settle()
 
-    def stop(self, finished: Tensor) -> Tensor:
-        """Note the rows that the search's stopping criteria have finished, and return them."""
+    def note_picks(self, input_ids: Tensor, finished: Tensor) -> None:
+        """Note the rows that the search's stopping criteria have finished."""
         for row, done in zip(self._rows, finished.tolist(), strict=True):
             if done and not row.stopped:
                 row.stopped, row.settled = True, self._position + 1
                 if all(each.stopped for each in self._rows):
                     self._finish()
-        return finished
 
     def ban(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """A logits processor that drops the tokens vetoed at the search's position."""

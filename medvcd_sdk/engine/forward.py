@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from medvcd_sdk.engine.attention import SteeredAttention
+from medvcd_sdk.engine.packed import PackedPass
 from medvcd_sdk.engine.passes import Pass, PromptPass
 from medvcd_sdk.engine.tokens import map_tokens
 from medvcd_sdk.errors import UnsupportedError
@@ -144,17 +145,7 @@ class SteeredModel:
             inputs = self._with_contrast_row(inputs, now)
         if isinstance(now, PromptPass) and needs & {Need.HISTORY, Need.PROMPT_ATTENTION}:
             inputs = self.adapter.reading_every_token(inputs)
-        positioned = inputs.get(f"{self.prefix}position_ids") is not None
-        running = self._running = _Running(now, self.tokens(inputs).shape[0], positioned)
-        try:
-            output = self._forward(**inputs)
-        finally:
-            self._running = _Running(Pass(slot=0, length=0), 0, False)
-        if needs & ATTENTION_NEEDS and not now.notes.sites_run:
-            raise UnsupportedError(
-                "The model ran without calling its attention modules, so the method cannot apply. "
-                "Undo whatever replaced their `forward`."
-            )
+        output, running = self._forward_as(now, inputs)
         wide = torch.promote_types(output.logits.dtype, torch.float32)
         early = None
         if running.early_states:
@@ -166,6 +157,30 @@ class SteeredModel:
         contrast = output.logits[:, -1].to(wide) if self.contrast_row else None
         step = Step(index, self._own(output.logits).to(wide), contrast, early)
         return Ran(output, step, running.embeddings)
+
+    def run_packed(self, inputs: Kwargs, now: PackedPass) -> Tensor:
+        """A packed pass's logits, and then its contrast rows': (1 or 2, tokens, vocabulary)."""
+        # The attention makes its own mask. One of four dimensions keeps the model from making any.
+        changes: Kwargs = {"attention_mask": now.real[:1, None, None]}
+        changes |= {"logits_to_keep": 0} if "logits_to_keep" in inputs else {}
+        names = set(self.adapter.per_token_inputs) - {"attention_mask"}
+        inputs = map_tokens(inputs, names, lambda value: torch.cat([value] * now.queries, 1))
+        logits = self._forward_as(now, inputs | changes)[0].logits
+        return torch.unflatten(logits[0], 0, (now.queries, -1))
+
+    def _forward_as(self, now: Pass, inputs: Kwargs) -> tuple[Any, _Running]:
+        positioned = inputs.get(f"{self.prefix}position_ids") is not None
+        running = self._running = _Running(now, self.tokens(inputs).shape[0], positioned)
+        try:
+            output = self._forward(**inputs)
+        finally:
+            self._running = _Running(Pass(slot=0, length=0), 0, False)
+        if self.method.needs & ATTENTION_NEEDS and not now.notes.sites_run:
+            raise UnsupportedError(
+                "The model ran without calling its attention modules, so the method cannot apply. "
+                "Undo whatever replaced their `forward`."
+            )
+        return output, running
 
     def _attend(self, site: int, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         assert self.attention

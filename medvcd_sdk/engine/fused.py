@@ -62,7 +62,10 @@ def attend(
     position_bias: Tensor | None,
     query: Tensor,
 ) -> Tensor:
-    """The output for (batch, heads, group, 1 or 2, width) queries, after so many `renewals`."""
+    """The output for (batch, heads, group, queries, width) queries, after so many `renewals`.
+
+    The queries are the newest tokens, and then any contrast rows.
+    """
     visibility, key, value = layer.visibility, layer.key, layer.value
     count, length, bias = extra_keys(memory), key.shape[2], memory.per_key.get("bias")
     if bias is not None and visibility.window.start:
@@ -79,7 +82,11 @@ def attend(
     if position_bias is not None:
         mask = mask + pad(position_bias.to(mask.dtype), room)
     if bias is not None:
-        mask = (mask + bias)[..., : count + length]
+        if mask.shape[3] == bias.shape[3]:
+            mask = (mask + bias)[..., : count + length]
+        else:  # All the tokens of a packed pass share one bias.
+            by_kind = torch.unflatten(mask, 3, (bias.shape[3], -1))
+            mask = (by_kind + bias.unsqueeze(4)).flatten(3, 4)[..., : count + length]
     if count:
         key = now.prepend(key, memory.other["keys"], (layer.site, renewals))
         value = now.prepend(value, memory.other["values"], (layer.site, renewals))

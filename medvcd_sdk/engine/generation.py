@@ -55,7 +55,7 @@ class _Search:
         branch, needs = None, self.plan.method.needs
         if Need.BRANCH in needs:
             branch = unsteered.read_branch(self.setup, self.plan, call, prompt)
-        start = partial(Decoder, prompt, branch, self.plan.speed.steps or Steps)
+        start = partial(Decoder, prompt, branch, self.plan.speed.steps(self.plan, call, prompt) or Steps)
         if Need.REVIEW in needs:
             return self._reviewed(call, prompt, start)
         with closing(start()) as decoder:
@@ -82,7 +82,7 @@ class _Search:
                 self.on_review(reviewer)
             around = around_cutoff(configured, method.cutoff)
             drafts = Drafts(decoder, reviewer, call, first_inputs, *around)
-            criteria = _ObservedCriteria(call.stopping_criteria, drafts.stop)
+            criteria = call.stopping_criteria
             return self._run(call, decoder, drafts, criteria, [drafts.ban], [drafts.sample])
 
     def _run(
@@ -120,17 +120,20 @@ class _Search:
 
         before, after = around_cutoff(call.processors, method.cutoff)
         processors = [*before, *bans, cutoff, *after, *call.warpers, *last]
+        criteria = _ObservedCriteria(criteria, source.note_picks)
         output = call.search(publish(), forward, decoder.reorder, processors, criteria, own_loop)
         decoder.check()
         return output
 
 
 class _ObservedCriteria(StoppingCriteriaList):
-    """Stopping criteria whose joint result passes through `observe`."""
+    """Stopping criteria whose tokens and joint result are shown to `observe`."""
 
-    def __init__(self, criteria: Any, observe: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, criteria: Any, observe: Callable[[Tensor, Tensor], None]) -> None:
         super().__init__(criteria)
         self.observe = observe
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.observe(super().__call__(*args, **kwargs))
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        finished: Tensor = super().__call__(input_ids, *args, **kwargs)
+        self.observe(input_ids, finished)
+        return finished

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -14,17 +14,28 @@ from medvcd_sdk.engine.resume import PromptState
 from medvcd_sdk.engine.tokens import keep_tokens, real_tokens
 from medvcd_sdk.errors import NoImageWarning, UnsupportedError
 from medvcd_sdk.hf import caches
-from medvcd_sdk.hf.loop import Kwargs, end_tokens, generation_config
+from medvcd_sdk.hf.loop import Kwargs, PreparedCall, end_tokens, generation_config
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need
+
+if TYPE_CHECKING:
+    from medvcd_sdk.engine.prefill import Prefilled
 
 
 class NoSpeedUps:
     """The places where a call may be made quicker. This one leaves them as they are."""
 
     compiles = False
-    steps: Callable[..., Any] | None = None
-    """What runs the decoding passes in place of `Steps`, whose arguments it takes."""
+
+    def steps(
+        self, plan: "Plan", call: PreparedCall, prompt: "Prefilled"
+    ) -> Callable[..., Any] | None:
+        """What runs the decoding passes in place of `Steps`, whose arguments it takes."""
+        return None
+
+    def drafts(self, adapter: Adapter, method: Method, config: Any) -> bool:
+        """Whether a call with this generation config may read drafted tokens."""
+        return False
 
     def wants_attention(self, adapter: Adapter) -> bool:
         """Whether the engine should compute the attention even if no method steers it."""
@@ -55,6 +66,8 @@ class Plan:
     speed: NoSpeedUps
     steers_attention: bool
     """Whether the engine computes the attention, in the model's place."""
+    drafts: bool
+    """Whether the method, the search and the model's layout allow drafted tokens."""
     bit_exact: bool
     """Skip every optimisation, so that the logits equal the unwrapped model's."""
 
@@ -115,7 +128,8 @@ def make_plan(
             warnings.warn(message, NoImageWarning, stacklevel=4)
     steers = compiled or bool(method.needs & (ATTENTION_NEEDS | {Need.HIDDEN_STATES}))
     exact, speed = speed is None and not resumed, speed or NoSpeedUps()
-    steers |= not config.output_attentions and speed.wants_attention(adapter)
+    drafts = not prompt_only and speed.drafts(adapter, method, config)
+    steers |= drafts or (not config.output_attentions and speed.wants_attention(adapter))
     return Plan(
         method=method,
         inputs=inputs,
@@ -126,5 +140,6 @@ def make_plan(
         active=active,
         speed=speed,
         steers_attention=steers,
+        drafts=drafts,
         bit_exact=exact,
     )

@@ -133,7 +133,7 @@ def _prompt_pass(plan: Plan, model: SteeredModel, cache: Any, inputs: dict[str, 
         length=make_room(model, length, tokens.device),
         real=real.bool(),
         earlier_embeddings=plan.resumed.embeddings if plan.resumed else None,
-        **(model.attention.schedule(0) if model.attention else {}),
+        **(model.attention.schedule.next(0) if model.attention else {}),
     )
 
 

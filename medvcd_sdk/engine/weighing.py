@@ -14,8 +14,9 @@ from medvcd_sdk.engine.passes import LayerInputs, Pass, PromptPass
 from medvcd_sdk.plugin.adapter import Site
 from medvcd_sdk.plugin.attention import Attention
 
-# Layers that are weighed together are copied, so only this much of their keys at a time.
-_MOST_STACKED_BYTES = 2**26
+# Layers that are weighed together are copied, so only this much of their keys at a time. A CPU
+# is quickest while the work stays in its cache.
+_MOST_STACKED_BYTES, _MOST_STACKED_ON_CPU = 2**26, 2**20
 
 
 class Newest(NamedTuple):
@@ -79,7 +80,8 @@ def alike(layers: Sequence[Newest]) -> Iterator[list[Newest]]:
         shapes = each.query.shape, layer.value.shape, each.position_bias is None
         groups[id(layer.visibility), layer.scaling, shapes].append(each)
     for group in groups.values():
-        size = max(1, _MOST_STACKED_BYTES // group[0].layer.key.nbytes)
+        key = group[0].layer.key
+        size = max(1, (_MOST_STACKED_ON_CPU if key.is_cpu else _MOST_STACKED_BYTES) // key.nbytes)
         yield from (group[start : start + size] for start in range(0, len(group), size))
 
 

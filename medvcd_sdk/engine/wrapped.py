@@ -28,7 +28,7 @@ from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 from medvcd_sdk.plugin.review import Reviewer
 
 if TYPE_CHECKING:
-    from medvcd_sdk.speed import Compiler
+    from medvcd_sdk.speed import Compiler, DraftTable, PackedWeights
 
 _speed: Any = find_spec("medvcd_sdk.speed") and import_module("medvcd_sdk.speed")
 
@@ -48,6 +48,8 @@ class Wrapped(nn.Module):
         adapter: Adapter,
         compiler: "Compiler | None" = None,
         encodings: EncodingCache | None = None,
+        drafts: "DraftTable | None" = None,
+        packed: "PackedWeights | None" = None,
     ) -> None:
         super().__init__()
         check_model(adapter, method)
@@ -56,6 +58,9 @@ class Wrapped(nn.Module):
         self.unwrapped: Any = model
         self.method, self.adapter = method, adapter
         self.compiler, self.encodings = compiler, encodings
+        self.drafts = drafts
+        """The earlier text from which tokens are drafted. None drafts nothing."""
+        self._packed = packed or (_speed and _speed.PackedWeights())
         self.training = model.training
 
     def __getattr__(self, name: str) -> Any:
@@ -85,14 +90,20 @@ class Wrapped(nn.Module):
     def with_method(self, method: MethodSpec, **options: Any) -> Self:
         """The same model, compiled code and caches under another method."""
         chosen = make_method(method, **options)
-        return type(self)(self.unwrapped, chosen, self.adapter, self.compiler, self.encodings)
+        shared = self.compiler, self.encodings, self.drafts, self._packed
+        return type(self)(self.unwrapped, chosen, self.adapter, *shared)
+
+    def clear_caches(self) -> None:
+        """Forget the earlier text from which tokens are drafted."""
+        if self.drafts is not None:
+            self.drafts.clear()
 
     def _setup(self) -> Setup:
         if self.compiler:
             self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
         needs, encodings, speed = self.method.needs, self.encodings, None
         if needs or self.compiler or encodings is not None:
-            speed = _speed.SpeedUps(self.compiler) if _speed else NoSpeedUps()
+            speed = _speed.SpeedUps(self.compiler, self._packed, self.drafts) if _speed else NoSpeedUps()
         if encodings is None and needs & {Need.BRANCH, Need.HIDDEN_STATES}:
             encodings = EncodingCache(sys.maxsize)  # This call may read the same pixels again.
         return Setup(self.unwrapped, self.adapter, encodings, speed)
@@ -208,13 +219,15 @@ def wrap(
     *,
     adapter: AdapterSpec = None,
     compile: bool = False,
+    draft: bool = True,
     **options: Any,
 ) -> Wrapped:
     """Apply a decoding method to `model`, which is neither copied nor changed.
 
     `method` is a name, a Method or a file from `medvcd tune`; `options` are its settings.
     `adapter` is the name, class or instance of one, if not the one that would be found. `compile`
-    runs the steps as compiled code on a CPU, and as recorded graphs on a GPU.
+    runs the steps as compiled code on a CPU, and as recorded graphs on a GPU. With `draft`, a
+    greedy search checks several tokens in each pass, which it guesses from earlier text.
     Wrapping a wrapped model replaces its method. A dual encoder gives a WrappedDual.
     """
     chosen = make_method(method, **options)
@@ -233,4 +246,6 @@ def wrap(
         return WrappedDual(model, chosen, adapter)
     if compile and not _speed:
         raise UnsupportedError("compile=True needs medvcd_sdk.speed, which is not installed.")
-    return Wrapped(model, chosen, adapter, _speed.Compiler() if compile else None)
+    compiler = _speed.Compiler() if compile else None
+    drafts = _speed.DraftTable() if draft and _speed else None
+    return Wrapped(model, chosen, adapter, compiler, drafts=drafts)

@@ -23,6 +23,10 @@ class CutoffOnly(Method):
         self.require("plausibility", 0, 1, above=True)
 
     @property
+    def accepts_drafts(self) -> bool:
+        return type(self) is CutoffOnly
+
+    @property
     def cutoff(self) -> float:
         return self.plausibility
 
@@ -45,6 +49,10 @@ class YesBias(Method):
             raise OptionError(f"word={self.word!r} is not a word, such as 'yes'.")
         ids = whole_numbers(self, "token_ids", "a list of token ids")
         object.__setattr__(self, "token_ids", tuple(sorted(set(ids))))
+
+    @property
+    def accepts_drafts(self) -> bool:
+        return type(self) is YesBias
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
         if self.token_ids:

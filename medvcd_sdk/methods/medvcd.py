@@ -88,6 +88,11 @@ class MedVCD(Method):
         exact = self.refresh_every == 1 or self.calibrate_on == "logits"
         return not exact and type(self).attention_bias is MedVCD.attention_bias
 
+    @property
+    def accepts_drafts(self) -> bool:
+        kind = type(self)
+        return kind.score is MedVCD.score and kind.attention_bias is MedVCD.attention_bias
+
     def compiles_refresh(self, keys: int) -> bool:
         # A subclass's own code may read values.
         return (

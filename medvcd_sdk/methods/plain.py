@@ -10,5 +10,9 @@ class Plain(Method):
     name = "plain"
 
     @property
+    def accepts_drafts(self) -> bool:
+        return not self.defines("score")
+
+    @property
     def needs(self) -> frozenset[Need]:
         return frozenset()

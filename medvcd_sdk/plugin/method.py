@@ -183,6 +183,15 @@ class Method:
         return False
 
     @property
+    def accepts_drafts(self) -> bool:
+        """Whether drafted tokens may be read several at a time.
+
+        `score` must then depend on each row's logits alone, however often it is called, and a bias
+        must be zero for the keys that are not visible.
+        """
+        return False
+
+    @property
     def needs(self) -> frozenset[Need]:
         """What the model must supply; by default, what the hooks that are defined take.
 

@@ -1,28 +1,52 @@
 """Optional speed. Without this package everything works but `compile=True`, only slower."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from transformers import DynamicCache, DynamicLayer
 
-from medvcd_sdk.engine.plan import NoSpeedUps
+from medvcd_sdk.engine.plan import NoSpeedUps, Plan
+from medvcd_sdk.engine.prefill import Prefilled
+from medvcd_sdk.hf.loop import PreparedCall
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.plugin.method import Need
+from medvcd_sdk.plugin.method import Method, Need
+from medvcd_sdk.speed import eligibility
 from medvcd_sdk.speed.compiler import Compiler
 from medvcd_sdk.speed.growing import GrowingSteps
 from medvcd_sdk.speed.layers import quicken_layers, without_cudnn_attention
+from medvcd_sdk.speed.ngrams import DraftTable
+from medvcd_sdk.speed.speculation import SpeculativeSteps
 from medvcd_sdk.speed.static import StaticSteps
+from medvcd_sdk.speed.tower import quicken_tower
+from medvcd_sdk.speed.weights import PackedWeights
 
-__all__ = ["Compiler", "SpeedUps"]
+__all__ = ["Compiler", "DraftTable", "PackedWeights", "SpeedUps"]
 
 
 class SpeedUps(NoSpeedUps):
-    """Quicker forms of some layers, a cache that grows in place and, with a compiler, its steps."""
+    """Quicker forms of some layers, and a cache that is written in place. With a compiler the
+    steps are compiled, and with a table tokens are drafted."""
 
-    def __init__(self, compiler: Compiler | None) -> None:
+    def __init__(
+        self, compiler: Compiler | None, weights: PackedWeights, table: DraftTable | None
+    ) -> None:
         self.compiles = compiler is not None
-        self.steps = partial(StaticSteps, compiler) if compiler else GrowingSteps
+        self._compiler, self._weights, self._table = compiler, weights, table
+
+    def steps(self, plan: Plan, call: PreparedCall, prompt: Prefilled) -> Callable[..., Any]:
+        """The quickest kind that the call allows."""
+        compiler, weights = self._compiler, self._weights
+        if self._table is not None and plan.drafts and eligibility.prompt_allows(call, prompt):
+            texts = eligibility.prompt_texts(plan, prompt)
+            returned = bool(call.config.return_dict_in_generate) or plan.given_cache is not None
+            return partial(SpeculativeSteps, compiler, weights, self._table, call, texts, returned)
+        return partial(StaticSteps, compiler, weights) if compiler else partial(GrowingSteps, weights)
+
+    def drafts(self, adapter: Adapter, method: Method, config: Any) -> bool:
+        """Only where that gives the tokens that single steps would."""
+        return self._table is not None and eligibility.call_allows(adapter, method, config)
 
     def wants_attention(self, adapter: Adapter) -> bool:
         """In 16 bits on a CPU, the engine's fused call takes a fifth of the time of the model's."""
@@ -36,6 +60,8 @@ class SpeedUps(NoSpeedUps):
     @contextmanager
     def tuned(self, adapter: Adapter) -> Iterator[None]:
         """Replace the layers of the call's copy of the model."""
+        quicken_tower(adapter)
         quicken_layers(adapter.model)
+        self._weights.lend(adapter)
         with without_cudnn_attention(adapter.model.device):
             yield

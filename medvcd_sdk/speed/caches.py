@@ -88,17 +88,17 @@ class FixedLayer(CacheLayerMixin):
 
     is_compileable = True
 
-    def __init__(self, buffers: list[Tensor], fronts: Fronts, slot: Tensor, sliding: bool) -> None:
+    def __init__(self, layer: Any, fronts: Fronts, slot: Tensor, length: int) -> None:
         super().__init__()
-        self.keys, self.values = buffers
-        self.fronts, self.slot, self.is_sliding, self.is_initialized = fronts, slot, sliding, True
+        self.keys, self.values, self.is_sliding = layer.keys, layer.values, layer.is_sliding
+        self.fronts, self.slot, self.length, self.is_initialized = fronts, slot, length, True
 
     def lazy_initialization(self, *_: Tensor) -> None:
         """The tensors are given."""
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Write a step's keys and values, and return all that there is room for."""
-        front, length = self.fronts.size, self.get_max_length()
+        """Write a step's keys and values, and return the first `length`."""
+        front, length = self.fronts.size, self.length
         places = self.slot + torch.arange(front, front + keys.shape[2], device=keys.device)
         return (
             self.fronts.view(self.keys.index_copy_(2, places, keys), length, {}, 0),
@@ -106,14 +106,33 @@ class FixedLayer(CacheLayerMixin):
         )
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """The mask covers all the room, from the start."""
-        return self.get_max_length(), 0
+        """The mask covers all the keys that are shown, from the start."""
+        return self.length, 0
 
     def get_seq_length(self) -> Tensor:
         """The tokens before this step, as a tensor."""
         return self.slot
 
     def get_max_length(self) -> int:
-        """How many keys there is room for."""
-        length: int = self.keys.shape[2] - self.fronts.size
-        return length
+        """How many keys are shown."""
+        return self.length
+
+
+class PackedLayer(FixedLayer):
+    """Writes each key of a packed pass to its own row and slot."""
+
+    def __init__(self, layer: Any, fronts: Fronts, rows: Tensor, slots: Tensor, keys: int) -> None:
+        super().__init__(layer, fronts, slots, keys)
+        self._places = rows, None, slots
+
+    def get_seq_length(self) -> Tensor:
+        """The tokens before the first of this pass, as a tensor."""
+        return self.slot[0] - self.fronts.size
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Write the keys and values, which come as one sequence, and return all rows'."""
+        shown = []
+        for kind, (buffer, new) in enumerate(((self.keys, keys), (self.values, values))):
+            torch.ops.aten.index_put_(buffer, self._places, new[0].transpose(0, 1))
+            shown.append(self.fronts.view(buffer, self.length, {}, kind))
+        return shown[0], shown[1]

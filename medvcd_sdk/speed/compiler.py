@@ -81,6 +81,37 @@ class _Step(NamedTuple):
     packages: dict[str, bytes]
 
 
+def why_not_static(adapter: Adapter, method: Method) -> str | None:
+    """Why the steps of this model and method cannot run on a static cache, if they cannot."""
+    model = adapter.model
+    # The vision tower is not part of a step.
+    stepped = {*adapter.decoder.modules(), *adapter.head.modules()}
+    stepped |= {m for m in model.modules() if adapter.decoder in m.children()} - {model}
+    hooks = [
+        hook
+        for module in stepped
+        for hook in hooks_on(module).values()
+        if not getattr(hook, "__module__", "").startswith("transformers.")
+    ]
+    hooks += [m for m in stepped if "forward" in vars(m) and not hasattr(m, "_hf_hook")]
+    devices = {weight.device for weight in adapter.decoder.parameters()}
+    kinds = {device.type for device in devices}
+    refused = {
+        f"{method.name} has a decoding loop of its own": method.search(),
+        "it is an encoder-decoder": model.config.is_encoder_decoder,
+        "it has recurrent or compressed layers": any(
+            type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
+            for layer in DynamicCache(config=model.config).layers
+        ),
+        "its image's keys take the place of cache layers": adapter.image_cache_layers,
+        str(adapter.lacks(Need.ATTENTION)): adapter.lacks(Need.ATTENTION),
+        "it is split over devices, or offloaded": len(devices) > 1 or "meta" in kinds,
+        "it is on neither a CPU nor a CUDA GPU": kinds - {"cpu", "cuda"},
+        "compiling would freeze the hooks on its decoder or head": hooks,
+    }
+    return next((reason for reason, holds in refused.items() if holds), None)
+
+
 class Compiler:
     """What a wrapper has compiled for a CPU, or recorded on a GPU."""
 
@@ -97,39 +128,14 @@ class Compiler:
     @staticmethod
     def check(adapter: Adapter, method: Method) -> None:
         """Refuse a model or method whose steps cannot be compiled."""
-        model = adapter.model
-        # The vision tower is not part of a step.
-        stepped = {*adapter.decoder.modules(), *adapter.head.modules()}
-        stepped |= {m for m in model.modules() if adapter.decoder in m.children()} - {model}
-        hooks = [
-            hook
-            for module in stepped
-            for hook in hooks_on(module).values()
-            if not getattr(hook, "__module__", "").startswith("transformers.")
-        ]
-        hooks += [m for m in stepped if "forward" in vars(m) and not hasattr(m, "_hf_hook")]
-        devices = {weight.device for weight in adapter.decoder.parameters()}
-        kinds = {device.type for device in devices}
-        refused = {
-            f"{method.name} has a decoding loop of its own": method.search(),
-            "it is an encoder-decoder": model.config.is_encoder_decoder,
-            "it has recurrent or compressed layers": any(
-                type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
-                for layer in DynamicCache(config=model.config).layers
-            ),
-            "its image's keys take the place of cache layers": adapter.image_cache_layers,
-            str(adapter.lacks(Need.ATTENTION)): adapter.lacks(Need.ATTENTION),
-            "it is split over devices, or offloaded": len(devices) > 1 or "meta" in kinds,
-            "it is on neither a CPU nor a CUDA GPU": kinds - {"cpu", "cuda"},
-            # Before it, AOTInductor writes invalid C++ for the step.
-            "on a CPU that needs torch 2.14": "cpu" in kinds and torch.__version__ < "2.14",
-            "compiling would freeze the hooks on its decoder or head": hooks,
-        }
-        for reason, holds in refused.items():
-            if holds:
-                raise UnsupportedError(
-                    f"{type(model).__name__} cannot be compiled: {reason}. Use compile=False."
-                )
+        reason = why_not_static(adapter, method)
+        # Before it, AOTInductor writes invalid C++ for the step.
+        if next(adapter.decoder.parameters()).is_cpu and torch.__version__ < "2.14":
+            reason = reason or "on a CPU that needs torch 2.14"
+        if reason:
+            raise UnsupportedError(
+                f"{type(adapter.model).__name__} cannot be compiled: {reason}. Use compile=False."
+            )
 
     def runner(
         self, key: bytes, function: Function, tensors: list[Tensor], free: Sequence[FreeDims]

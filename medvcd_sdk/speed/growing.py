@@ -16,14 +16,11 @@ from medvcd_sdk.hf.copying import hooks_on
 from medvcd_sdk.hf.loop import Kwargs
 from medvcd_sdk.plugin.method import Step
 from medvcd_sdk.speed.caches import Fronts, GrowingLayer
-from medvcd_sdk.speed.layers import pack_weights
+from medvcd_sdk.speed.weights import PackedWeights
 from medvcd_sdk.store import map_tensors
 
-# Packing the weights costs about as much as it saves in so many steps.
-_PACKING_PAYS_AFTER = 12
 
-
-def _observed(module: nn.Module) -> bool:
+def is_observed(module: nn.Module) -> bool:
     """Whether someone else's hook, or a quantiser's tensors, take part in its forward pass."""
     owners = (getattr(hook, "__module__", "") for hook in hooks_on(module).values())
     return any(
@@ -34,8 +31,11 @@ def _observed(module: nn.Module) -> bool:
 class GrowingSteps(Steps):
     """Steps on GrowingLayers."""
 
-    def __init__(self, model: SteeredModel, cache: Any, *, branched: bool) -> None:
+    def __init__(
+        self, weights: PackedWeights, model: SteeredModel, cache: Any, *, branched: bool
+    ) -> None:
         super().__init__(model, cache, branched=branched)
+        self._weights = weights
         self._fronts = Fronts(model.attention.extra_keys if model.attention else 0)
         self._layers = self_attention_cache(cache).layers
         self._replaced = {
@@ -50,16 +50,13 @@ class GrowingSteps(Steps):
             layer.keys = layer.values = None
         modules = [*model.adapter.decoder.modules(), model.adapter.head]
         self._unobserved = len(self._replaced) == len(self._layers) and not any(
-            map(_observed, modules)
+            map(is_observed, modules)
         )
         """Whether only a step's logits and the buffers can reach the caller."""
 
     def run(self, inputs: Kwargs) -> tuple[Any, Scored]:
         """Read one more token in each row."""
-        adapter = self.model.adapter
-        if self.index == _PACKING_PAYS_AFTER:
-            rows = len(self.model.tokens(inputs)) * (2 if self.model.contrast_row else 1)
-            pack_weights([*adapter.decoder.modules(), adapter.head], rows)
+        self._weights.count_pass(self.model.adapter)
         if not self._unobserved or inputs.get("output_hidden_states"):
             return super().run(inputs)
         with torch.inference_mode():

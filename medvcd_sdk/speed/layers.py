@@ -1,9 +1,10 @@
 """Quicker forms of common layers. Which one runs depends on the machine and the shapes alone."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 _SMALLEST_WEIGHT = 2**16
 _FEW_ROWS = 4
-_MOST_PACKED_BYTES = 2**30
 # The processor's flags that give it 16-bit products of its own, on x86 and on Arm.
 _NATIVE = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -29,7 +29,7 @@ def is_plain_linear(module: nn.Module) -> bool:
         and module.weight.device.type == "cpu"
         and module.weight.dtype in (torch.float32, *_NATIVE)
         and module.weight.numel() >= _SMALLEST_WEIGHT
-        and getattr(vars(module).get("forward"), "func", product) is product
+        and getattr(vars(module).get("forward"), "func", product) in (product, onednn_product)
         and type(vars(module).get("forward")) in (partial, type(None))
     )
 
@@ -58,31 +58,17 @@ def product(layer: nn.Linear, x: Tensor) -> Tensor:
     return (result if bias is None else result + bias).to(x.dtype).view(*x.shape[:-1], -1)
 
 
-def _packed_product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def pack_weights(modules: Iterable[nn.Module], rows: int) -> None:
-    """Give a copy's linear layers their weights in oneDNN's layout, unless they are too large.
-
-    oneDNN otherwise lays each weight out anew at every step, which takes as long as the product.
-    """
-    if not torch.backends.mkldnn.is_available() or torch.is_autocast_enabled("cpu"):
-        return
-    layers: list[Any] = list(filter(is_plain_linear, modules))
-    if sum(layer.weight.nbytes for layer in layers) <= _MOST_PACKED_BYTES:
-        for layer in layers:
-            if layer.weight.dtype == torch.float32 or is_native(layer.weight.dtype):
-                weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
-                bias = None if layer.bias is None else layer.bias.contiguous()
-                layer.forward = partial(_packed_product, weight, bias)
+def onednn_product(weight: Tensor, bias: Tensor | None, x: Tensor, gelu: bool = False) -> Any:
+    """A linear layer whose weight may be packed, and with `gelu` that activation after it."""
+    after, form = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, after, [], form)
 
 
 @cache
-def _is_llamas_norm(forward: Any) -> bool:
-    """transformers copies this norm into most decoders, under another name in each."""
-    ours, theirs = getattr(forward, "__code__", None), LlamaRMSNorm.forward.__code__
+def runs_as(function: Any, model: Any) -> bool:
+    """Whether it has the code of `model`. transformers copies a layer from family to family."""
     parts = ("co_code", "co_names", "co_consts")
+    ours, theirs = getattr(unwrap(function), "__code__", None), unwrap(model).__code__
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in parts)
 
 
@@ -101,7 +87,10 @@ def quicken_layers(model: nn.Module) -> None:
             continue
         if is_plain_linear(module) and not is_native(module.weight.dtype):
             module.forward = partial(product, module)
-        elif _is_llamas_norm(type(module).forward) and module.weight.dtype != torch.float64:
+        elif (
+            runs_as(type(module).forward, LlamaRMSNorm.forward)
+            and module.weight.dtype != torch.float64
+        ):
             module.forward = partial(_fused_norm, module)
 
 

@@ -37,9 +37,9 @@ class Recording:
     def __init__(self, tensors: list[Tensor], private: int) -> None:
         self.tensors, self.seconds = tensors, 0.0
         self._private = tensors[:private]
-        self._graphs: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._graphs: dict[str, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
 
-    def run(self, kind: bool, step: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def run(self, kind: str, step: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Replay this kind of step. The first time, run `step` and then record it."""
         if kind in self._graphs:
             graph, results = self._graphs[kind]

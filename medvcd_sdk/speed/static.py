@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,14 +24,18 @@ from medvcd_sdk.plugin.method import Step
 from medvcd_sdk.speed.caches import FixedLayer, Fronts
 from medvcd_sdk.speed.compiler import Compiler, code_digests
 from medvcd_sdk.speed.graphs import FreeDims, end_piece, in_first_piece
-from medvcd_sdk.speed.layers import is_plain_linear
+from medvcd_sdk.speed.layers import is_plain_linear, onednn_product
 from medvcd_sdk.speed.recording import Recording
 from medvcd_sdk.speed.sums import FEW_SEQUENCES, compilable_product
+from medvcd_sdk.speed.weights import PackedWeights, packed_weight
 from medvcd_sdk.store import content_key
 from medvcd_sdk.swaps import Place, temporarily_set
 
 # Up to here the number of rows is part of a compiled graph, which lets each product be unrolled.
-_FIXED_ROWS = 2
+FIXED_ROWS = 2
+
+SharedWork = Callable[[], AbstractContextManager[None]]
+StaticStep = Callable[[SharedWork], list[Tensor]]
 
 
 def reassign(places: list[int], parents: list[int]) -> tuple[list[int], list[tuple[int, int]]]:
@@ -46,17 +50,23 @@ def reassign(places: list[int], parents: list[int]) -> tuple[list[int], list[tup
 
 
 class StaticSteps(Steps):
-    """Runs each step as compiled code on a CPU, and as a recorded CUDA graph on a GPU."""
+    """With a compiler, runs each step as compiled code on a CPU, or as a recorded CUDA graph."""
 
     def __init__(
-        self, compiler: Compiler, model: SteeredModel, cache: Any, *, branched: bool
+        self,
+        compiler: Compiler | None,
+        weights: PackedWeights,
+        model: SteeredModel,
+        cache: Any,
+        *,
+        branched: bool,
     ) -> None:
         super().__init__(model, cache, branched=branched)
         assert model.attention
-        self._compiler, self._attention = compiler, model.attention
+        self._compiler, self._packer, self._attention = compiler, weights, model.attention
         self._layers = [layer for layer in cache.layers if layer.keys is not None]
         self._device, self._front = self._layers[0].keys.device, model.attention.extra_keys
-        self._length, self._capacity = self.prompt_length, 0
+        self._length, self._capacity, self._keys = self.prompt_length, 0, 0
         self._rows = list(range(len(self._layers[0].keys)))
         """Where each of the search's rows is kept."""
         self._numbers = {
@@ -64,20 +74,25 @@ class StaticSteps(Steps):
             for name in ("slot", "index", "waiting")
         }
         self._inputs: Kwargs = {}
-        self._runs: dict[bool, Callable[[], list[Tensor]]] = {}
-        """By whether the step refreshes."""
+        self._runs: dict[str, Callable[[], list[Tensor]]] = {}
+        """By the kind of step."""
         self._recording: Recording | None = None
         self._by_row: dict[int, list[Tensor]] = {}
-        modules = list(model.generator.modules())
-        self._weights: list[Place] = [
+        modules = model.generator.modules()
+        self._rotaries = [m for m in modules if getattr(m, "rope_type", None) == "dynamic"]
+        if compiler:
+            weights.pack(model.adapter)
+
+    @cached_property
+    def _weights(self) -> list[Place]:
+        return [
             (holder, name)
-            for module in modules
+            for module in self.model.generator.modules()
             for holder in tensor_holders(module)
             for name, tensor in holder.items()
             if isinstance(tensor, Tensor) and tensor.device == self._device
-            if name not in model.adapter.prompt_attributes
+            if name not in self.model.adapter.prompt_attributes
         ]
-        self._rotaries = [m for m in modules if getattr(m, "rope_type", None) == "dynamic"]
 
     @property
     def index(self) -> int:
@@ -86,24 +101,23 @@ class StaticSteps(Steps):
 
     def run(self, inputs: Kwargs) -> tuple[None, Scored]:
         """Read one more token in each row."""
-        index, schedule = self.index, self._attention.schedule(self.index)
-        if self._length + self._attention.queries > self._capacity:
-            self._grow()
-        self._feed(inputs)
+        index, schedule = self.index, self._attention.schedule.next(self.index)
+        self._make_ready(inputs, self._length + self._attention.queries)
         numbers = (self._length, index, schedule["waiting"])
         for tensor, number in zip(self._numbers.values(), numbers, strict=True):
             tensor.fill_(number)
         self._length += 1
         refresh, catches_up = schedule["refresh"], schedule["catches_up"]
-        usual = not refresh and catches_up != self._attention.lets_history_wait
+        usual = not refresh and catches_up != self._attention.schedule.lets_history_wait
         recorded = refresh and self._device.type == "cuda"
+        run = partial(self._step, refresh, catches_up)
         # Past its trained length, dynamic rotary scaling changes at every step.
         if any(self._length > rotary.original_max_seq_len for rotary in self._rotaries) or not (
             usual or (recorded and self.model.method.compiles_refresh(self._capacity))
         ):
-            results = self._step(refresh, catches_up)
+            results = self._run_uncompiled(run)
         else:
-            results = self._run_prepared(refresh, catches_up)
+            results = self._run_as("refresh" if refresh else "usual", run)
         order = self._rows[: len(results[0])]
         if order == sorted(order):
             scored, logits, *contrast = map(torch.clone, results)
@@ -121,6 +135,12 @@ class StaticSteps(Steps):
         self._rows, copies = reassign(self._rows, rows.tolist())
         for to, source in copies:
             torch._foreach_copy_(self._views(to), self._views(source))
+
+    def _keep_rows(self, rows: Tensor) -> None:
+        """Hold only these rows from now on."""
+        super().reorder(rows)
+        self._rows = list(range(len(rows)))
+        self._let_go()
 
     def close(self) -> None:
         """Leave the cache as uncompiled decoding would."""
@@ -141,10 +161,17 @@ class StaticSteps(Steps):
             self._recording.wipe()
         self._runs, self._by_row, self._inputs, self._recording = {}, {}, {}, None
 
-    def _grow(self) -> None:
+    def _make_ready(self, inputs: Kwargs, keys: int) -> None:
+        """Have room for so many keys, and hold the search's arguments."""
+        if keys > self._capacity:
+            self._grow(keys)
+        self._keys = keys
+        self._feed(inputs)
+
+    def _grow(self, keys: int) -> None:
         room = spare_room(self._device)
         # In whole multiples, so that prompts of like length share a recording.
-        capacity = (self._length + self._attention.queries + room * 3 // 2) // room * room
+        capacity = (keys + room * 3 // 2) // room * room
         self._runs, self._by_row = {}, {}  # So that only one layer is ever held twice.
         for layer in self._layers:
             held = layer.keys.shape[2]
@@ -199,22 +226,21 @@ class StaticSteps(Steps):
         if mask is not None:
             self._inputs["attention_mask"][:, : mask.shape[1]].copy_(mask)
 
-    def _step(
-        self,
-        refresh: bool,
-        catches_up: bool,
-        shared_work: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> list[Tensor]:
+    def _keys_shown(self) -> int:
+        """Compiled code attends over all the room, so that one graph serves many steps."""
+        length: int = self._layers[0].keys.shape[2] - self._front
+        return length if self._compiler else self._keys
+
+    def _step(self, refresh: bool, catches_up: bool, shared_work: SharedWork) -> list[Tensor]:
         fronts, (slot, index, waiting) = Fronts(self._front), self._numbers.values()
+        length = self._keys_shown()
         layers = [
-            layer
-            if layer.keys is None
-            else FixedLayer([layer.keys, layer.values], fronts, slot, layer.is_sliding)
+            layer if layer.keys is None else FixedLayer(layer, fronts, slot, length)
             for layer in self.cache.layers
         ]
         now = Pass(
             slot=slot,
-            length=self._layers[0].keys.shape[2] - self._front,
+            length=length,
             refresh=refresh,
             late=refresh and self.model.method.renews_together,
             catches_up=catches_up,
@@ -226,16 +252,17 @@ class StaticSteps(Steps):
         _, (step, scored) = self.forward(self._inputs | {"cache": Cache(layers)}, now, index)
         return [scored, step.logits] + ([] if step.contrast is None else [step.contrast])
 
-    def _arguments(self) -> list[tuple[Place, FreeDims]]:
-        """All that a step reads but the weights, and the dimensions that a graph leaves free."""
-        rows = len(self._rows)
+    def _free_rows(self, dim: int) -> dict[int, tuple[str, int]]:
+        return {dim: ("rows", 0)} if len(self._rows) > FIXED_ROWS else {}
+
+    def _arguments(self, kind: str | None) -> list[tuple[Place, FreeDims]]:
+        """All that a step of this kind, or of any, reads but the weights, and the dimensions that a
+        graph leaves free."""
 
         def free(place: Place, growing: int | None) -> tuple[Place, FreeDims]:
             tensor = place[0][place[1]]
             batch = int(place[1] == "position_ids" and tensor.ndim == 3)
-            dims = (
-                {batch: ("rows", 0)} if rows > _FIXED_ROWS and tensor.shape[batch] == rows else {}
-            )
+            dims = self._free_rows(batch) if tensor.shape[batch] == len(self._rows) else {}
             if growing is not None:
                 dims[growing] = "capacity", tensor.shape[growing] - self._capacity
             return place, dims
@@ -250,49 +277,76 @@ class StaticSteps(Steps):
             ),
         ]
 
-    def _run_prepared(self, refresh: bool, catches_up: bool) -> list[Tensor]:
-        if refresh not in self._runs:
+    def _run_uncompiled(self, step: StaticStep) -> list[Tensor]:
+        self._packer.count_pass(self.model.adapter)
+        with torch.inference_mode():
+            return step(nullcontext)
+
+    def _run_as(self, kind: str, step: StaticStep) -> list[Tensor]:
+        """The results of `step`, whose code is that of every step of its `kind`."""
+        if not self._compiler:
+            return self._run_uncompiled(step)
+        if kind not in self._runs:
             prepare = self._recorded if self._device.type == "cuda" else self._compiled
-            self._runs[refresh] = prepare(refresh, catches_up)
-        return self._runs[refresh]()
+            self._runs[kind] = prepare(self._compiler, kind, step)
+        return self._runs[kind]()
 
     def _fixed_rotaries(self) -> list[tuple[Place, Any]]:
         return [((vars(rotary), "rope_type"), "default") for rotary in self._rotaries]
 
-    def _recorded(self, refresh: bool, catches_up: bool) -> Callable[[], list[Tensor]]:
+    def _recorded(
+        self, compiler: Compiler, kind: str, step: StaticStep
+    ) -> Callable[[], list[Tensor]]:
         if not self._recording:
-            places = [place for place, _ in self._arguments()]
-            self._recording = self._compiler.recordings.adopt(self._key([]), places, self._weights)
+            places = [place for place, _ in self._arguments(None)]
+            self._recording = compiler.recordings.adopt(self._key([]), places, self._weights)
             self._by_row = {}
 
-        def step() -> list[Tensor]:
+        def with_fixed_rotaries() -> list[Tensor]:
             with temporarily_set(self._fixed_rotaries()):
-                return self._step(refresh, catches_up)
+                return step(nullcontext)
 
-        return partial(self._recording.run, refresh, step)
+        return partial(self._recording.run, kind, with_fixed_rotaries)
 
-    def _compiled(self, refresh: bool, catches_up: bool) -> Callable[[], list[Tensor]]:
-        places, free = zip(*self._arguments(), *((p, {}) for p in self._weights), strict=True)
+    def _compiled(
+        self, compiler: Compiler, kind: str, step: StaticStep
+    ) -> Callable[[], list[Tensor]]:
+        arguments = self._arguments(kind)
+        places, free = zip(*arguments, *((p, {}) for p in self._weights), strict=True)
         parts = nn.ModuleList([self.model.adapter.decoder, self.model.adapter.head])
-        product = partial(compilable_product, rows=len(self._rows))
-        swaps = [
-            ((vars(m), "forward"), partial(product, m))
-            for m in parts.modules()
-            if is_plain_linear(m)
-        ]
+        linears: list[Any] = list(filter(is_plain_linear, parts.modules()))
+        # The code is traced on the weights as they are, and oneDNN takes either layout.
+        packed = {
+            id(layer._parameters): weight
+            for layer in linears
+            if (weight := packed_weight(layer)) is not None
+            and (kind == "packed" or len(self._rows) > FIXED_ROWS)
+        }
+
+        def product(layer: Any, x: Tensor) -> Any:
+            if id(layer._parameters) in packed:
+                return onednn_product(layer.weight, layer.bias, x)
+            return compilable_product(layer, x, rows=len(self._rows))
 
         def traced(tensors: Sequence[Tensor]) -> list[Tensor]:
+            swaps = [((vars(layer), "forward"), partial(product, layer)) for layer in linears]
             held = [*zip(places, tensors, strict=True), *swaps, *self._fixed_rotaries()]
             with temporarily_set(held), ExitStack() as hooks:
                 layers = self.model.adapter.layers
                 hooks.enter_context(layers[0].register_forward_pre_hook(end_piece))
                 for layer in layers:
                     hooks.enter_context(layer.register_forward_hook(end_piece))
-                return self._step(refresh, catches_up, in_first_piece)
+                return step(in_first_piece)
 
         tensors = [holder[name].detach() for holder, name in places]
-        key = self._key([name for _, name in places], len(self._rows) <= FEW_SEQUENCES)
-        return partial(self._compiler.runner(key, traced, tensors, free), tensors)
+        few = len(self._rows) <= FEW_SEQUENCES and not packed
+        key = self._key([name for _, name in places], kind, few, len(packed))
+        runner = compiler.runner(key, traced, tensors, free)
+        weights = [
+            packed.get(id(holder), tensor) if name == "weight" else tensor
+            for (holder, name), tensor in list(zip(places, tensors, strict=True))[len(arguments) :]
+        ]
+        return lambda: runner([holder[name] for (holder, name), _ in arguments] + weights)
 
     def _key(self, *particulars: Any) -> bytes:
         """Covers all that a step's code depends on, but for its tensors."""

@@ -35,6 +35,7 @@ def load(
     method: MethodSpec = "medvcd",
     *,
     compile: bool = False,
+    draft: bool = True,
     dtype: str | torch.dtype | None = None,
     bits: int | None = None,
     lora: str | os.PathLike[str] | None = None,
@@ -102,7 +103,7 @@ def load(
         prompter.unprompted_thought = unprompted_thought(model, prompter)
         chosen = chosen.with_prompter(prompter)
         complete_end_tokens(model.generation_config, prompter)
-    wrapped = wrap(model, chosen, adapter=adapter, compile=compile)
+    wrapped = wrap(model, chosen, adapter=adapter, compile=compile, draft=draft and cache_bytes != 0)
     kind = DualVLM if dual else VLM
     return kind(wrapped, prompter, Tuned.read(method), cache_bytes, names, fitted)
 

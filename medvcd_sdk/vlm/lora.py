@@ -6,6 +6,7 @@ PEFT passes over weights whose names the model lacks, which would leave a fine-t
 import pickle
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from medvcd_sdk.errors import CheckpointError
 from medvcd_sdk.plugin.loader import Checkpoint
+from medvcd_sdk.vlm.identity import keeping_identity
 
 # LLaVA's training script saves the projector beside the adapter, under this name.
 _TRAINED_WHOLE = "non_lora_trainables.bin"
@@ -29,6 +31,8 @@ _UNREADABLE = (
     pickle.UnpicklingError,
 )
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?[AB](\.weight)?")
+# The share of a layer's change that rounding the merged weights may take away.
+_MOST_LOST = 0.01
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,9 +110,34 @@ class Lora:
         if odd := strangers + [name for name in report.missing_keys if ".lora_" in name]:
             raise self._misfit(f"only one of them has {odd[0]}")
         model.eval()  # The new layers would apply their dropout.
+        with keeping_identity(model):
+            for name in targets:
+                if (merged := _merged(model.get_submodule(name))) is not None:
+                    model.set_submodule(name, merged)
 
     def _misfit(self, cause: str) -> CheckpointError:
         return CheckpointError(
             f"The adapter in {self.source} does not fit this model: {cause}. Name the model that "
             "it was trained on, or merge it with the code that trained it and load the result."
         )
+
+
+@torch.no_grad()
+def _merged(layer: Any) -> nn.Linear | None:
+    """The plain linear layer that does what `layer` does, unless rounding would lose its change."""
+    base = layer.get_base_layer()
+    if type(base) is not nn.Linear or type(base.weight) is not nn.Parameter or base.weight.is_meta:
+        return None  # Not linear, quantised or offloaded.
+    if layer.lora_variant and not all(layer.use_dora.values()):
+        return None  # Such an adapter acts on some tokens only.
+    dtype = base.weight.dtype
+    wide = deepcopy(layer).to(torch.promote_types(dtype, torch.float32))
+    wide.merge()
+    exact = wide.get_base_layer().weight
+    change, kept = exact - base.weight, exact.to(dtype).to(exact) - base.weight
+    if ((change - kept) * change).sum().abs() > _MOST_LOST * change.square().sum():
+        return None
+    for name, weight in wide.get_base_layer().named_parameters():
+        # A new parameter, since a head may share its weight with the embeddings.
+        setattr(base, name, nn.Parameter(weight.to(dtype), requires_grad=False))
+    return base

@@ -76,12 +76,14 @@ class VLM:
         wrapped, calibration = self.wrapped, self.checker and self.checker.calibration
         return {
             "wrap": (self.model, wrapped.method, wrapped.adapter, bool(wrapped.compiler)),
+            "draft": wrapped.drafts is not None,
             "rest": (self.prompter, self.tuned(), self._cache_bytes, self.synonyms, calibration),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model, method, adapter, compiled = state["wrap"]
-        VLM.__init__(self, wrap(model, method, adapter=adapter, compile=compiled), *state["rest"])
+        wrapped = wrap(model, method, adapter=adapter, compile=compiled, draft=state["draft"])
+        VLM.__init__(self, wrapped, *state["rest"])
 
     @property
     def model(self) -> Any:
@@ -89,7 +91,8 @@ class VLM:
         return self.wrapped.unwrapped
 
     def clear_caches(self) -> None:
-        """Forget every encoded image and prompt prefix."""
+        """Forget every encoded image and prompt prefix, and the text that tokens are drafted from."""
+        self.wrapped.clear_caches()
         self._encodings.clear()
         self._prefixes.clear()
 

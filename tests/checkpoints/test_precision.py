@@ -13,7 +13,8 @@ from medvcd_adapters.weights import read_weights
 from medvcd_sdk import load
 from medvcd_sdk.errors import CheckpointError, OptionError
 from medvcd_sdk.plugin.loader import Checkpoint
-from medvcd_sdk.vlm import placement
+from medvcd_sdk.vlm import lora, placement
+from medvcd_sdk.vlm.identity import has_weights, weights_sample
 
 QUERY = "model.layers.1.self_attn.q_proj"
 PROJECTOR = "model.mm_projector.2.bias"
@@ -97,16 +98,16 @@ def test_an_adapter_saved_by_peft_gives_its_merged_model(smolvlm_folder, tmp_pat
     assert found != pytest.approx(odds(load(smolvlm_folder), images[0]), abs=1e-3)
 
 
-def write_lora(folder, layer=QUERY, width=32, factors="AB"):
+def write_lora(folder, layer=QUERY, width=32, factors="AB", alpha=1):
     """As LLaVA's training script saves it. Returns what it adds to the layer, and the new bias."""
     random = torch.Generator().manual_seed(0)
     a, b, bias = (torch.randn(size, generator=random) for size in ((2, width), (32, 2), (32,)))
-    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 1, "target_modules": ["q_proj"]}
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": alpha, "target_modules": ["q_proj"]}
     write_json(folder / "adapter_config.json", settings)
     weights = {f"base_model.model.{layer}.lora_{k}.weight": {"A": a, "B": b}[k] for k in factors}
     save_file(weights, folder / "adapter_model.safetensors")
     torch.save({f"base_model.model.{PROJECTOR}": bias}, folder / "non_lora_trainables.bin")
-    return b @ a / 2, bias
+    return b @ a * alpha / 2, bias
 
 
 def test_an_adapter_trained_in_the_authors_layout_applies(folder_of, tmp_path, images):
@@ -119,6 +120,23 @@ def test_an_adapter_trained_in_the_authors_layout_applies(folder_of, tmp_path, i
     found = odds(load(folder, lora=tmp_path / "lora"), images[0])
     assert found == pytest.approx(odds(merged, images[0]), abs=1e-4)
     assert found != pytest.approx(odds(load(folder), images[0]), abs=1e-3)
+
+
+@pytest.mark.parametrize(("alpha", "merges"), [(1, True), (1e-5, False)])
+def test_an_adapter_is_merged_unless_rounding_would_lose_it(folder_of, tmp_path, alpha, merges):
+    write_lora(tmp_path, alpha=alpha)
+    model = load(folder_of("llava-med-1.5"), lora=tmp_path, dtype="bfloat16").model
+    assert any("lora_" in name for name, _ in model.named_parameters()) != merges
+
+
+def test_a_calibration_knows_an_adapter_whether_merged_or_not(folder_of, tmp_path, monkeypatch):
+    write_lora(tmp_path)
+    merged = load(folder_of("llava-med-1.5"), lora=tmp_path).model
+    monkeypatch.setattr(lora, "_merged", lambda _: None)
+    sample = weights_sample(load(folder_of("llava-med-1.5"), lora=tmp_path).model).numpy()
+    assert has_weights(merged, sample) and has_weights(merged.bfloat16(), sample)
+    merged.lm_head.weight.data *= 2
+    assert not has_weights(merged, sample)
 
 
 @pytest.mark.parametrize(
