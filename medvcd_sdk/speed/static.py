@@ -24,10 +24,10 @@ from medvcd_sdk.plugin.method import Step
 from medvcd_sdk.speed.caches import FixedLayer, Fronts
 from medvcd_sdk.speed.compiler import Compiler, code_digests
 from medvcd_sdk.speed.graphs import FreeDims, end_piece, in_first_piece
-from medvcd_sdk.speed.layers import is_plain_linear, onednn_product
+from medvcd_sdk.speed.layers import is_plain_linear
 from medvcd_sdk.speed.recording import Recording
 from medvcd_sdk.speed.sums import FEW_SEQUENCES, compilable_product
-from medvcd_sdk.speed.weights import PackedWeights, packed_weight
+from medvcd_sdk.speed.weights import PackedWeights, compilable_packed_product, packed_weight
 from medvcd_sdk.store import content_key
 from medvcd_sdk.swaps import Place, temporarily_set
 
@@ -325,7 +325,7 @@ class StaticSteps(Steps):
 
         def product(layer: Any, x: Tensor) -> Any:
             if id(layer._parameters) in packed:
-                return onednn_product(layer.weight, layer.bias, x)
+                return compilable_packed_product()(layer.weight, layer.bias, x)
             return compilable_product(layer, x, rows=len(self._rows))
 
         def traced(tensors: Sequence[Tensor]) -> list[Tensor]:

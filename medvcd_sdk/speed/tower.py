@@ -63,7 +63,7 @@ def _image_by_image(
     """A batch's activations would leave the processor's cache, and need fresh pages of memory."""
     if attention_mask is not None or len(hidden_states) == 1 or kwargs.get("output_attentions"):
         return forward(hidden_states, attention_mask, **kwargs)
-    parts = hidden_states.split(max(1, _MOST_PATCHES // hidden_states.shape[1]))
+    parts = hidden_states.split(-(-_FEWEST_PATCHES // hidden_states.shape[1]))
     return torch.cat([forward(part, None, **kwargs) for part in parts])
 
 

@@ -3,7 +3,7 @@
 oneDNN otherwise lays each weight out anew in every pass, which takes as long as the product.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,25 @@ def packed_weight(layer: nn.Module) -> Tensor | None:
     """The one that a copy's layer has been given, if any."""
     forward: Any = vars(layer).get("forward")
     return forward.args[0] if getattr(forward, "func", None) is onednn_product else None
+
+
+@cache
+def compilable_packed_product() -> Any:
+    """`onednn_product` as an operator that compiles to a call of oneDNN, for a weight that is
+    handed over at each run. The compiler's own form of it takes only weights that are built in."""
+    from torch._inductor import lowering, mkldnn_ir
+
+    schema = "(Tensor weight, Tensor? bias, Tensor x) -> Tensor"
+    product = torch.library.custom_op("medvcd::product", onednn_product, mutates_args=(), schema=schema)
+    product.register_fake(lambda weight, bias, x: x.new_empty(*x.shape[:-1], len(weight)))
+    operator = torch.ops.medvcd.product.default
+
+    @lowering.register_lowering(operator, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+    def _(weight: Any, bias: Any, x: Any) -> Any:
+        call = mkldnn_ir.LinearUnary.create(x, weight, bias, "none", [], "")
+        return lowering.TensorBox.create(call)  # type: ignore[attr-defined]
+
+    return operator
 
 
 def _packable(adapter: Adapter) -> list[Any]:
