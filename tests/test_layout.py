@@ -75,6 +75,8 @@ IN_TORCH = [
     "_foreach_copy_",
     "_foreach_zero_",
     "_inductor.aoti_compile_and_package",
+    "_inductor.lowering.register_lowering",
+    "_inductor.mkldnn_ir.LinearUnary",
     "_subclasses.FakeTensorMode",
     "ops.mkldnn._linear_pointwise",
     "ops.mkldnn._reorder_linear_weight",

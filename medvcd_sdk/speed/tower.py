@@ -20,17 +20,16 @@ from medvcd_sdk.speed.layers import is_native, is_plain_linear, onednn_product, 
 _FEWEST_PATCHES, _MOST_PATCHES = 512, 2048
 
 
+def gains(dtype: torch.dtype) -> bool:
+    """Whether this processor gains. With AMX, torch's own attention is quick already."""
+    has_amx = torch.cpu.get_capabilities().get("amx_bf16")
+    return torch.backends.mkldnn.is_available() and is_native(dtype) and not has_amx
+
+
 def quicken_tower(adapter: Adapter) -> None:
     """Put the quicker forms on the modules outside the decoder of a weight-sharing copy."""
-    model, capabilities = adapter.model, torch.cpu.get_capabilities()
-    # With AMX, torch's own attention has quick 16-bit products already.
-    if not (
-        model.device.type == "cpu"
-        and torch.backends.mkldnn.is_available()
-        and is_native(model.dtype)
-        and not capabilities.get("amx_bf16")
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    model = adapter.model
+    if model.device.type != "cpu" or not gains(model.dtype) or torch.is_autocast_enabled("cpu"):
         return
     module: Any
     for module in set(model.modules()) - set(adapter.decoder.modules()):

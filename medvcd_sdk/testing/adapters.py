@@ -46,6 +46,7 @@ def _check_generating(wrapped: Wrapped, prompt: Inputs, packed: Collection[str])
     _check_located(wrapped, prompt, other)
     _check_history(wrapped, prompt)
     _check_on(wrapped, prompt, plain.logits[:, :1])
+    _check_drafts(wrapped, prompt)
     batched = partial(wrapped.with_method, "medvcd", refresh_every=2)
     try:
         probes.check_padded_batch(batched(), prompt, packed)
@@ -95,6 +96,22 @@ def _check_history(wrapped: Wrapped, prompt: Inputs) -> None:
         if layer.received is not None
     }
     expect(len(totals) == 1, "some layers do not see every token of the prompt")
+
+
+def _check_drafts(wrapped: Wrapped, prompt: Inputs) -> None:
+    """An answer is drafted from itself, with one token changed, across a selection."""
+    stepwise, drafting = (wrapped.with_method("medvcd", refresh_every=5) for _ in range(2))
+    dtype, stepwise.drafts = wrapped.adapter.model.dtype, None
+    if drafting.drafts is None or dtype.itemsize < 4:  # In 16 bits, the runs may part by rounding.
+        return
+    expected = run(stepwise, prompt, max_new_tokens=8)
+    text = expected.sequences[0].tolist()
+    drafting.clear_caches()
+    drafting.drafts.add([*text[:-5], text[-8], *text[-4:]])
+    expect(
+        close(run(drafting, prompt, max_new_tokens=8).logits, expected.logits, dtype),
+        "drafted tokens get other logits than single steps give them",
+    )
 
 
 def _check_on(wrapped: Wrapped, prompt: Inputs, bare: Tensor) -> None:

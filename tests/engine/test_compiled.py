@@ -51,8 +51,8 @@ def small_weights_count(monkeypatch):
     monkeypatch.setattr(layers, "_SMALLEST_WEIGHT", 1)
 
 
-def interpreted(model, method="medvcd", **options):
-    wrapped = wrap(model, method, compile=True, **options)
+def interpreted(model, method="medvcd", draft=False, **options):
+    wrapped = wrap(model, method, compile=True, draft=draft, **options)
     wrapped.compiler = Interpreter()
     return wrapped
 
@@ -61,7 +61,7 @@ def assert_same_as_uncompiled(wrapped, inputs, steps=10, atol=1e-4, **search):
     search |= {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
     found, expected = (
         model.generate(**inputs, **search, return_dict_in_generate=True, output_logits=True)
-        for model in (wrapped, wrap(wrapped.unwrapped, wrapped.method))
+        for model in (wrapped, wrap(wrapped.unwrapped, wrapped.method, draft=False))
     )
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits, atol=atol, rtol=0)
