@@ -41,7 +41,8 @@ config = LlavaConfig(
 device, dtype = ("cpu", torch.float32) if rehearsal else ("cuda", torch.bfloat16)
 with torch.device(device):
     model = AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
-wrapped = wrap(model, compile=not rehearsal)
+# Random weights repeat themselves, which would flatter drafted tokens.
+wrapped = wrap(model, compile=not rehearsal, draft=False)
 
 # Prompts, their tokens, new tokens, beams and methods.
 WORK = [

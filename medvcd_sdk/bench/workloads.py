@@ -78,7 +78,11 @@ def decoding_arms(
     compiler = wrapped.compiler
 
     def arm(name: str, model: Any, warm_up: int = 4) -> Arm:
-        run = partial(timed_generate, model, _cast(inputs, model.dtype), num_beams=beams)
+        def run(**search: Any) -> Outcome:
+            if isinstance(model, Wrapped):
+                model.clear_caches()  # Or each run would be drafted from the one before.
+            return timed_generate(model, _cast(inputs, model.dtype), num_beams=beams, **search)
+
         return Arm(
             name,
             partial(run, max_new_tokens=new_tokens),
@@ -96,7 +100,7 @@ def decoding_arms(
         arms.append(arm(name, stock, warm_up))
     for suffix, how in ({"": None} | ({COMPILED: compiler} if compiler else {})).items():
         for method in methods:
-            ours = Wrapped(wrapped.unwrapped, method, wrapped.adapter, how, encodings)
+            ours = Wrapped(wrapped.unwrapped, method, wrapped.adapter, how, encodings, wrapped.drafts)
             arms.append(arm(method.name + suffix, ours, warm_up))
     return arms
 

@@ -50,11 +50,11 @@ def answer(wrapped, inputs, **search):
     search = {"max_new_tokens": 40, "do_sample": False, **search}
     tokens = wrapped.generate(**inputs, **search, on_step=keep)
     new = tokens[:, inputs["input_ids"].shape[1] :]
-    ends = torch.isin(new, torch.tensor(search.get("eos_token_id", [-1]))).long()
+    ends = torch.isin(new, new.new_tensor(search.get("eos_token_id", [-1]))).long()
     return tokens, torch.stack(steps, 2)[:, ends.cumsum(1) - ends == 0]
 
 
-def assert_as_undrafted(wrapped, inputs, wrong=0.0, seed=0, **search):
+def assert_as_undrafted(wrapped, inputs, wrong=0.0, seed=0, atol=2e-4, **search):
     """The drafts are the right answers, with a share of their tokens made `wrong`."""
     expected = answer(wrap(wrapped.unwrapped, wrapped.method, draft=False), inputs, **search)
     chance = random.Random(seed)
@@ -64,7 +64,7 @@ def assert_as_undrafted(wrapped, inputs, wrong=0.0, seed=0, **search):
             wrapped.drafts.add(text)
     found = answer(wrapped, inputs, **search)
     assert found[0].tolist() == expected[0].tolist()
-    torch.testing.assert_close(found[1], expected[1], atol=2e-4, rtol=0)
+    torch.testing.assert_close(found[1], expected[1], atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["medvcd", "cutoff", "yes-bias"])

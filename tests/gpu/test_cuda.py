@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import tiny
 import torch
+from engine import test_speculation as drafting
 from methods.families import BASELINES, NATIVE, refusal
 
 from medvcd_sdk import Method, wrap
@@ -104,6 +105,15 @@ def test_a_wrapper_records_once_and_its_calls_leave_each_other_alone(beams, monk
     longer = [run(each, inputs, max_new_tokens=300, **search).logits for each in (wrapped, plain)]
     assert_close(*longer)
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_drafted_tokens_get_the_logits_of_single_steps(rows, compiled):
+    wrapped = wrap(tiny.llava().cuda(), compile=compiled, **drafting.STRONG)
+    for seed in range(2):  # The second call replays the first one's graphs.
+        inputs = on_gpu(drafting.ragged(rows))
+        drafting.assert_as_undrafted(wrapped, inputs, 0.1, seed, atol=2e-3, eos_token_id=[11, 30])
 
 
 def test_a_step_that_reads_values_is_refused_and_the_gpu_still_works():

@@ -67,6 +67,19 @@ def test_an_answer_may_outgrow_its_recording(graphs):
     expected = logits(wrap(tiny.llava(num_hidden_layers=1), **options), inputs, max_new_tokens=150)
     with StandIn():
         wrapped = wrap(tiny.llava(num_hidden_layers=1).to("cuda:0"), compile=True, **options)
+        wrapped.drafts = None
         found = logits(wrapped, inputs, max_new_tokens=150)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert len(graphs) == 4
+
+
+def test_drafts_of_any_length_share_one_graph(graphs):
+    inputs = tiny.batch([tiny.prompt(30), tiny.prompt(5, seed=1)])
+    expected = run(wrap(tiny.llava(), draft=False), inputs, max_new_tokens=40)
+    with StandIn():
+        wrapped = wrap(tiny.llava().to("cuda:0"), compile=True)
+        for row in 3 * expected.sequences.tolist():
+            wrapped.drafts.add([*row[:-20], 5, *row[-19:]])
+        found = [logits(wrapped, inputs, max_new_tokens=40) for _ in range(2)]
+    torch.testing.assert_close(found, [expected.logits] * 2, atol=1e-4, rtol=0)
+    assert len(graphs) <= 3 and "packed" in next(iter(wrapped.compiler.recordings._kept.values()))._graphs

@@ -99,7 +99,7 @@ def by_step(model, inputs, beams, counter, tokens):
 def test_no_step_waits_for_the_host_more_than_stock(beams):
     model = tiny.llava()
     with StandIn() as device:
-        arms = model.to("cuda:0"), wrap(model, refresh_every=3)
+        arms = model.to("cuda:0"), wrap(model, refresh_every=3, draft=False)
         stock, ours = (by_step(arm, on_gpu(tiny.prompt()), beams, device.syncs, 8) for arm in arms)
     assert max(ours[1:]) <= max(stock[1:])
 
@@ -112,7 +112,7 @@ def test_32_steps_launch_at_most_a_fifth_more_kernels_than_stock(beams):
     with StandIn(), Launches() as launches:
         model, inputs = model.to("cuda:0"), on_gpu(inputs)
         stock = by_step(model, inputs, beams, launches.ops, 4)
-        ours = by_step(wrap(model, refresh_every=4), inputs, beams, launches.ops, 5)
+        ours = by_step(wrap(model, refresh_every=4, draft=False), inputs, beams, launches.ops, 5)
     print(f"a step: {stock[3]} and {ours[3]}; selecting: {ours[4]}; prompt: {stock[0]}, {ours[0]}")
     assert 31 * ours[3] + ours[4] <= 1.2 * 32 * stock[3]
 
