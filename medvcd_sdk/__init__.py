@@ -7,9 +7,11 @@ from medvcd_sdk.errors import MedVCDError as MedVCDError
 
 if TYPE_CHECKING:
     from medvcd_sdk.claims import Claim as Claim
+    from medvcd_sdk.claims import Verification as Verification
     from medvcd_sdk.engine.wrapped import Wrapped as Wrapped
     from medvcd_sdk.engine.wrapped import wrap as wrap
     from medvcd_sdk.evaluation.calibrating.steps import calibrate as calibrate
+    from medvcd_sdk.evaluation.reviewing.steps import verify_table as verify_table
     from medvcd_sdk.images import read_image as read_image
     from medvcd_sdk.images import read_study as read_study
     from medvcd_sdk.methods.grounded import Grounded as Grounded
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from medvcd_sdk.vlm.answer import Question as Question
     from medvcd_sdk.vlm.loading import load as load
     from medvcd_sdk.vlm.model import VLM as VLM
+    from medvcd_sdk.vlm.verifier import Verifier as Verifier
+    from medvcd_sdk.vlm.verifier import load_verifier as load_verifier
 
 # Imported on first use, so that `medvcd --help` and `medvcd score` never pay for torch.
 _HOMES = {
@@ -33,13 +37,17 @@ _HOMES = {
     "Method": "plugin.method",
     "Question": "vlm.answer",
     "VLM": "vlm.model",
+    "Verification": "claims",
+    "Verifier": "vlm.verifier",
     "Witness": "plugin.witness",
     "Wrapped": "engine.wrapped",
     "calibrate": "evaluation.calibrating.steps",
     "hookimpl": "plugin.hookspecs",
     "load": "vlm.loading",
+    "load_verifier": "vlm.verifier",
     "read_image": "images",
     "read_study": "images",
+    "verify_table": "evaluation.reviewing.steps",
     "wrap": "engine.wrapped",
 }
 __all__ = ["MedVCDError"]

@@ -5,9 +5,12 @@ The umask still applies, so `umask 007` lets a group share a folder and `umask 0
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
@@ -26,14 +29,22 @@ def make_private_folder(folder: Path) -> None:
 
 def replace_file(path: Path, content: bytes, mode: int = 0o660) -> None:
     """Put `content` at `path`. If that fails, what was there before is left whole."""
+    with replacing(path, mode) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o660) -> Iterator[BinaryIO]:
+    """`replace_file` for content that is written a piece at a time."""
     if path.exists() and not path.is_file():
-        path.write_bytes(content)  # A pipe or a device, such as /dev/stdout, cannot be replaced.
+        with path.open("wb") as file:  # A pipe or a device, such as /dev/stdout, is not replaced.
+            yield file
         return
     path = path.resolve()  # A link stays a link.
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with open(draft, "xb", opener=partial(private_opener, mode=mode)) as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if path.exists():

@@ -26,7 +26,7 @@ LEVELS = [
     "speed",
     "engine",
     "plugin",
-    "hf",
+    "hf pages",
     "claims images ops prompts samples",
     "files notebook store swaps thoughts",
     "errors",

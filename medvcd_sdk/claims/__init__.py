@@ -5,6 +5,7 @@ from medvcd_sdk.claims.reading import find_claims
 from medvcd_sdk.claims.revising import Change
 from medvcd_sdk.claims.sentences import sentences
 from medvcd_sdk.claims.synonyms import Synonyms, read_synonyms
+from medvcd_sdk.claims.verification import Verification
 
 __all__ = [
     "Change",
@@ -12,6 +13,7 @@ __all__ = [
     "Kind",
     "Stance",
     "Synonyms",
+    "Verification",
     "find_claims",
     "read_synonyms",
     "sentences",

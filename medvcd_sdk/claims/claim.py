@@ -74,11 +74,30 @@ class Claim:
         return self.finding.rpartition(" ")[2]
 
     @property
+    def verdict(self) -> str:
+        """One of "doubtful", "uncertain", "passed", "not calibrated" and "unchecked"."""
+        if self.stance is Stance.UNCHECKED:
+            return "unchecked"
+        if not self.calibrated:
+            return "not calibrated"
+        return "doubtful" if self.doubtful else "passed" if self.passed else "uncertain"
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether `support` means anything."""
+        return self.calibrated or self.support > 0
+
+    @property
     def label(self) -> str:
         """The thing in words that fit its stance, for a list: "effusion", "enlarged heart"."""
-        if self.kind is Kind.NORMAL or self.attribute:
-            return self.thing
-        return on_one_line(self.text)
+        words = on_one_line(self.text)
+        # In "left and right effusions", the first claim's own words are only its side.
+        only_side = self.side and words.lower().removesuffix("-sided") == self.side
+        if self.kind is Kind.NORMAL or self.attribute or only_side:
+            words = self.thing
+        if self.side in ("left", "right") and self.side not in words.lower():
+            return f"{self.side} {words}"
+        return words
 
 
 def on_one_line(text: str) -> str:

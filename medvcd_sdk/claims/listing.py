@@ -35,9 +35,7 @@ def claim_row(claim: Claim) -> tuple[str, str]:
     """Its support, and its words with any stance but an assertion and with the verdict."""
     if claim.stance is Stance.UNCHECKED:
         return "    ", f"{claim.label} (not English, so unchecked)"
-    verdict = "doubtful" if claim.doubtful else "passed" if claim.passed else "uncertain"
-    verdict = verdict if claim.calibrated else "not calibrated"
-    support = f"{claim.support:.2f}" if claim.support or claim.calibrated else "    "
+    verdict, support = claim.verdict, f"{claim.support:.2f}" if claim.is_scored else "    "
     remarks = [verdict] if claim.stance is Stance.ASSERTED else [claim.stance, verdict]
     return support, f"{claim.label} ({', '.join(remarks)})"
 

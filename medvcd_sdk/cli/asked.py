@@ -41,14 +41,10 @@ def read_asked(given: dict[str, Any]) -> tuple[list[Any], str]:
     A study's series is chosen here, and its slices once a model is there to say how many fit.
     """
     paths, question = split_arguments(given["asked"])
-    from medvcd_sdk.vlm.pictures import Pictures
-    from medvcd_sdk.vlm.studies import unread
+    from medvcd_sdk.vlm.studies import read_but_studies
 
     reading = {name: given[name] for name in ("frame", "window", "overlays")}
-    sources = [unread(path, series=given.get("series"), **reading) for path in paths]
-    plain = [each for each in sources if isinstance(each, str)]
-    images = iter(Pictures(**reading).of([plain or None], given["allow_blank"])[0])
-    return [next(images) if isinstance(each, str) else each for each in sources], question
+    return read_but_studies(paths, given.get("series"), given["allow_blank"], **reading), question
 
 
 def say_if_cut(*answers: "Answer") -> None:

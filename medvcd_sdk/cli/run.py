@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -111,8 +111,7 @@ def run(
     errors = [record.error for record in result.records if record.error]
     if errors and len(errors) == len(result.records):
         raise MedVCDError(f"Every answer in {out} failed. The first: {errors[0]}")
-    for error in list(dict.fromkeys(errors))[:_FAILURES_SHOWN]:
-        print(f"failed: {error}", file=sys.stderr)
+    say_failures(errors)
     for name, dataset in result.manifest["settings"]["datasets"].items():
         print(f"{name}: {dataset['items']} items")
     say_kept_defaults(out)
@@ -126,6 +125,12 @@ def run(
             "The run has unfinished methods that this command did not name. To finish them, name "
             f"them in --methods: {', '.join(label for label in methods if counts[label] < each)}."
         )
+
+
+def say_failures(errors: Iterable[str]) -> None:
+    """Print the first few that differ."""
+    for error in list(dict.fromkeys(errors))[:_FAILURES_SHOWN]:
+        print(f"failed: {error}", file=sys.stderr)
 
 
 def say_kept_defaults(folder: Path) -> None:

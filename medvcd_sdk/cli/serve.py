@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from medvcd_sdk.cli import options
+from medvcd_sdk.cli.verify import ModelIfNeeded, load_verifier
 from medvcd_sdk.errors import OptionError, UnsupportedError
 
 if TYPE_CHECKING:
-    from medvcd_sdk.vlm.model import VLM
+    from medvcd_sdk.serve.answering import Served
 
 _RANGES = {"port": (0, 65535), "batch_size": (1, 256), "queue": (1, 4096), "copies": (1, 64)}
 _option = partial(typer.Option, rich_help_panel="Server")
@@ -18,7 +19,7 @@ _option = partial(typer.Option, rich_help_panel="Server")
 
 def serve(
     context: typer.Context,
-    model: options.Model,
+    model: ModelIfNeeded = None,
     method: options.MethodName = "medvcd",
     host: Annotated[str, _option(help="Any but loopback needs MEDVCD_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, _option(help="0 takes any free port.")] = 8000,
@@ -39,7 +40,9 @@ def serve(
     calibration: options.Calibration = None,
     synonyms: options.Synonyms = None,
 ) -> None:
-    """Answer over HTTP, in OpenAI's chat protocol."""
+    """Answer over HTTP, in OpenAI's chat protocol, and check reports at /v1/verify."""
+    if not (model or calibration):
+        raise OptionError("Name a --model or, only to check reports, a --calibration.")
     for setting, (least, most) in _RANGES.items():
         if not least <= context.params[setting] <= most:
             raise OptionError(f"--{setting.replace('_', '-')} must be from {least} to {most}.")
@@ -55,7 +58,7 @@ def serve(
         batch_size=batch_size,
         places=queue,
     )
-    run_server(workers, name or model, host, port)
+    run_server(workers, name or model or "verify", host, port)
 
 
 def _count_gpus() -> int:
@@ -64,7 +67,7 @@ def _count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _load(given: dict[str, Any], device: str) -> "VLM":
+def _load(given: dict[str, Any], device: str) -> "Served":
     if device != "cpu":
         import torch
 
@@ -74,4 +77,8 @@ def _load(given: dict[str, Any], device: str) -> "VLM":
             torch.cuda.set_device(device)  # Or every worker would also take memory on the first.
         default_device()  # Says why, if torch cannot use the GPU.
         given = given | {"device_map": device}
-    return options.load_model(given, options.one_method(given["method"]))
+    if not given["model"]:
+        return load_verifier(given)
+    vlm = options.load_model(given, options.one_method(given["method"]))
+    vlm.replier()  # Refuses a model that writes no text.
+    return vlm

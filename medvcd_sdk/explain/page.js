@@ -128,3 +128,14 @@ for (const [place, answer] of all(".answer").entries()) {
   if (tokens.length) choose(column, 0);
 }
 excess?.addEventListener("change", drawMaps);
+
+for (const line of document.getElementById("heat") ? all("[data-token]") : []) {
+  const token = columns[line.dataset.answer].tokens[line.dataset.token];
+  const link = Object.assign(line.firstChild, { role: "link", tabIndex: 0 });
+  link.onclick = () => {
+    token.scrollIntoView({ block: "center" });
+    token.focus();
+  };
+  link.onkeydown = (event) => event.key === "Enter" && link.click();
+  document.getElementById("to-map").hidden = false;
+}

@@ -1,22 +1,25 @@
 """An explanation as one HTML page that loads nothing."""
 
-import hashlib
 import io
 import zlib
-from base64 import b64encode
-from collections.abc import Sequence
-from importlib.resources import files
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import Environment, FunctionLoader, StrictUndefined
 from PIL import Image
 
+from medvcd_sdk.claims import Claim
 from medvcd_sdk.claims.listing import change_row
+from medvcd_sdk.explain.comparing import are_few, differences, only_in
 from medvcd_sdk.explain.figures import figures
-from medvcd_sdk.explain.marking import differences, mark
 from medvcd_sdk.explain.recording import Evidence, Floats
 from medvcd_sdk.explain.views import View
+from medvcd_sdk.pages.marking import Marked, Span, mark
+from medvcd_sdk.pages.templates import base64, templates
+from medvcd_sdk.vlm.answer import Answer
 
 _TITLES = {
     "plain": "Plain",
@@ -26,39 +29,66 @@ _TITLES = {
 }
 
 
+class _Column(NamedTuple):
+    title: str
+    evidence: Evidence
+    marked: Marked
+    own: list[Claim]
+    """What the other answer does not say."""
+    data: Callable[[Claim], dict[str, Any]]
+
+
 def render(
     plain: Evidence, steered: Evidence, views: Sequence[View], no_map: str | None, **fields: Any
 ) -> str:
     """The HTML for an Explanation's fields, with its style, script and pictures inside it."""
-    environment = Environment(
-        loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters |= {"base64": _base64, "png": _png, "change_row": change_row}
-    script, both = _asset("page.js"), (plain, steered)
-    differing = differences(plain.answer.text, steered.answer.text)
-    return environment.get_template("page.html").render(
+    both, texts = (plain, steered), (plain.answer.text, steered.answer.text)
+    differing = differences(*texts)
+    underlined = differing if all(map(are_few, differing, texts)) else ([], [])
+    page = templates(__package__).get_template("page.html")
+    return page.render(
         **fields,
         plain=plain,
         steered=steered,
         views=views,
         no_map=no_map,
-        columns=[
-            (_TITLES.get(each.answer.method, each.answer.method), each, mark(each.answer, spans))
-            for each, spans in zip(both, differing, strict=True)
-        ],
+        columns=list(map(_column, range(2), both, both[::-1], underlined)),
         alike=not any(differing),
+        underlines=any(underlined),
         figures=figures(plain),
-        style=_asset("page.css"),
-        script=script,
-        script_hash=hashlib.sha256(script.encode()).digest(),
+        png=_png,
+        change_row=change_row,
+        no_data=lambda claim: {},
         data={
             "grids": [view.tokens.tolist() for view in views if view.tokens is not None],
-            "columns": [_column(evidence, no_map is None) for evidence in both],
+            "columns": [_signals(evidence, no_map is None) for evidence in both],
         },
     )
 
 
-def _column(evidence: Evidence, mapped: bool) -> dict[str, Any]:
+def _column(place: int, own: Evidence, other: Evidence, underlined: list[Span]) -> _Column:
+    answer = own.answer
+    return _Column(
+        _TITLES.get(answer.method, answer.method),
+        own,
+        mark(answer.text, answer.claims, answer.vetoed, underlined),
+        only_in(answer, other.answer),
+        partial(_first_token, place, answer),
+    )
+
+
+def _first_token(place: int, answer: Answer, claim: Claim) -> dict[str, Any]:
+    """Where the model wrote the claim's thing, unless a revision put it in."""
+    written, words = "".join(answer.tokens), answer.text[claim.anchor : claim.span[1]]
+    start = written.find(answer.text)
+    at = start + claim.anchor if start >= 0 else written.find(words)
+    if at < 0:
+        return {}
+    token = bisect_right(list(accumulate(map(len, answer.tokens))), at)
+    return {"data-answer": place, "data-token": token}
+
+
+def _signals(evidence: Evidence, mapped: bool) -> dict[str, Any]:
     """What the script shows of one answer."""
     answer, visual = evidence.answer, evidence.visual
     column: dict[str, Any] = {
@@ -80,18 +110,10 @@ def _column(evidence: Evidence, mapped: bool) -> dict[str, Any]:
 
 
 def _pack(shares: Floats) -> str:
-    return _base64(zlib.compress((shares * 255).round().astype(np.uint8).tobytes()))
+    return base64(zlib.compress((shares * 255).round().astype(np.uint8).tobytes()))
 
 
 def _png(image: Image.Image) -> str:
     file = io.BytesIO()
     Image.fromarray(np.asarray(image)).save(file, "PNG")  # Pixels, and no metadata.
-    return f"data:image/png;base64,{_base64(file.getvalue())}"
-
-
-def _base64(data: bytes) -> str:
-    return b64encode(data).decode()
-
-
-def _asset(name: str) -> str:
-    return files("medvcd_sdk.explain").joinpath(name).read_text("utf-8")
+    return f"data:image/png;base64,{base64(file.getvalue())}"

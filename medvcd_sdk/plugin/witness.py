@@ -30,6 +30,8 @@ class Witness(ABC):
     """What users call it."""
     describes_images: ClassVar[bool] = False
     """Whether its measurements are image features, which can tell an unlike image."""
+    needs_model: ClassVar[bool] = True
+    """If not, reports can be checked with no model loaded, and `model` then has only `synonyms`."""
 
     def __init__(self, source: str, model: Any) -> None:
         self.source, self.model = source, model

@@ -1,6 +1,7 @@
-"""A worker's batch: which requests may share a call of `ask_batch`, and how one fails alone."""
+"""A worker's batch: which requests may share a call of the model, and how one fails alone."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +9,31 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from medvcd_sdk.claims import Verification
 from medvcd_sdk.images import read_image
 from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.serve.faults import refusal_for
 from medvcd_sdk.serve.files import HEAVY, work_of
 from medvcd_sdk.serve.methods import named_method
-from medvcd_sdk.serve.request import ChatRequest, ImagePart, Message, Refusal, TextPart
+from medvcd_sdk.serve.request import (
+    Body,
+    ChatRequest,
+    ImageFile,
+    ImagePart,
+    Message,
+    Refusal,
+    TextPart,
+    VerifyRequest,
+)
 from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.batching import batches
 from medvcd_sdk.vlm.generating import MAX_NEW_TOKENS, PLAIN_SAMPLING
 from medvcd_sdk.vlm.model import VLM
 from medvcd_sdk.vlm.pictures import slices_apart
 from medvcd_sdk.vlm.studies import Studies, Unread, sources_of, unread
+from medvcd_sdk.vlm.verifier import Verifier
 
+Served = VLM | Verifier
 _LEFT = Refusal(408, "The client left.")
 _ASK_BATCH_SIZE = 8  # As in `ask`, which weighs the wordings of one question's choices together.
 _NO_PENALTIES = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
@@ -31,26 +44,64 @@ _WITHOUT_WORDS = "Describe this image."
 class Job:
     """A request, with the way back to its client."""
 
-    request: ChatRequest
-    send: Callable[[str | Answer | Refusal], None]
-    """Takes any pieces of text, and then one Answer or Refusal."""
+    request: Body
+    send: Callable[[str | Answer | Verification | Refusal], None]
+    """Takes any pieces of text, and then one result or Refusal."""
     has_left: Callable[[], bool]
 
 
-class Row:
-    """A job, as a question whose files are read, and the model and settings to ask it with."""
+class Row(ABC):
+    """A job whose files are read."""
 
-    def __init__(self, vlm: VLM, job: Job) -> None:
-        self.job, self.sent, request = job, "", job.request
+    company: Hashable
+    """Rows that agree in this may be asked together."""
+
+    def __init__(self, job: Job, served: Served, ask: Callable[[], Question]) -> None:
+        if job.request.work == math.inf:  # Its limits have yet to be checked.
+            work_of(job.request.files())
+        self.job, self.question = job, Studies(served.slices_that_fit).read_in(ask())
+        self.pixels = sum(math.prod(each.size) for each in slices_apart(sources_of(self.question)))
+
+    @staticmethod
+    @abstractmethod
+    def ask(rows: Sequence[Any]) -> Sequence[Any]:
+        """The result for each of these rows of one company."""
+
+    def finish(self, result: Any) -> None:
+        """Send it to the client."""
+        self.job.send(result)
+
+
+class VerifyRow(Row):
+    """A report to check against its image."""
+
+    def __init__(self, served: Served, job: Job, request: VerifyRequest) -> None:
+        super().__init__(job, served, lambda: Question(_image(request.image), request.text))
+        self.verifier = served if isinstance(served, Verifier) else served.verifier
+        self.allow_blank = request.allow_blank
+        self.company = self if self.pixels >= HEAVY else (VerifyRow, self.allow_blank)
+
+    @staticmethod
+    def ask(rows: "Sequence[VerifyRow]") -> list[Verification]:
+        return rows[0].verifier.verify_batch(
+            [(row.question.image, row.question.text) for row in rows],
+            allow_blank=rows[0].allow_blank,
+            batch_size=len(rows),
+            on_error="raise",
+        )
+
+
+class ChatRow(Row):
+    """A question, with the model and the settings to ask it with."""
+
+    def __init__(self, vlm: VLM, job: Job, request: ChatRequest) -> None:
+        self.request, self.sent = request, ""
         self.method = named_method(request.method) if request.method else None
         self.vlm = vlm.with_template_options(**request.chat_template_kwargs)
-        if request.work == math.inf:  # Its limits have yet to be checked.
-            work_of(request.files())
-        asked = Question.from_messages(
-            _messages(request.messages), choices=request.choices, allow_blank=request.allow_blank
+        fields: dict[str, Any] = {"choices": request.choices, "allow_blank": request.allow_blank}
+        super().__init__(
+            job, vlm, lambda: Question.from_messages(_messages(request.messages), **fields)
         )
-        self.question = Studies(vlm.slices_that_fit).read_in(asked)
-        self.pixels = sum(math.prod(each.size) for each in slices_apart(sources_of(self.question)))
         self.settings = request.settings()
         method, tuned = self.method or vlm.wrapped.method, vlm.tuned(self.method)
         config = vlm.wrapped.generation_config
@@ -65,21 +116,46 @@ class Row:
         self.streams = request.stream and stepwise and not search.get("threshold", tuned.threshold)
         # Only a search that looks neither back nor ahead writes the same start whatever its limit.
         any_limit = stepwise and not (Need.REVIEW in method.needs or config.forced_eos_token_id)
-        self.company: Hashable = (
+        self.company = (
             self.vlm.prompter,
             repr(self.method),
             repr(self.settings),
             bool(request.choices),
             None if any_limit else self.limit,
         )
-        """Rows that agree in this may be asked together."""
         # Other rows would draw from a seeded one's generator, or wait for a heavy one's images.
         if request.seed is not None or self.pixels >= HEAVY:
             self.company = self
 
+    @staticmethod
+    def ask(rows: "Sequence[ChatRow]") -> list[Answer]:
+        longest, written = max(row.limit for row in rows), [""] * len(rows)
+
+        def on_text(index: int, piece: str) -> None:
+            written[index] += piece
+            # A row that is asked a second time has shown some of its text already.
+            if (row := rows[index]).streams and written[index].startswith(row.sent):
+                row.show(written[index][len(row.sent) :])
+
+        def should_stop(index: int, count: int) -> bool:
+            row = rows[index]
+            return bool(row.job.has_left()) or longest > row.limit <= count
+
+        return rows[0].vlm.ask_batch(
+            [row.question for row in rows],
+            method=rows[0].method,
+            max_new_tokens=longest,
+            top_logprobs=max(row.request.top_logprobs for row in rows),
+            batch_size=max(len(rows), _ASK_BATCH_SIZE),
+            on_error="raise",
+            on_text=on_text if any(row.streams for row in rows) else None,
+            should_stop=should_stop,
+            **rows[0].settings,
+        )
+
     def show(self, piece: str) -> None:
         """Send more of the text, if the client asked for a stream."""
-        if self.job.request.stream and piece:
+        if self.request.stream and piece:
             self.sent += piece
             self.job.send(piece)
 
@@ -110,16 +186,27 @@ def _messages(given: Sequence[Message]) -> list[dict[str, Any]]:
 def _part(part: TextPart | ImagePart) -> dict[str, Any]:
     if isinstance(part, TextPart):
         return {"type": "text", "text": part.text}
-    given = part.image_url
+    return {"type": "image", "image": _image(part.image_url)}
+
+
+def _image(given: ImageFile) -> Any:
     shown = unread(given.file, given.series, window=given.window, frame=given.frame)
-    if not isinstance(shown, Unread):
-        shown = read_image(given.file, frame=given.frame, window=given.window)
-    return {"type": "image", "image": shown}
+    if isinstance(shown, Unread):
+        return shown
+    return read_image(given.file, frame=given.frame, window=given.window)
 
 
-def prepared(vlm: VLM, job: Job) -> Row | None:
+def _row(served: Served, job: Job) -> Row:
+    if isinstance(job.request, VerifyRequest):
+        return VerifyRow(served, job, job.request)
+    if isinstance(served, VLM) and isinstance(job.request, ChatRequest):
+        return ChatRow(served, job, job.request)
+    raise Refusal(400, "This server has no model to chat with. Start it with --model.")
+
+
+def prepared(served: Served, job: Job) -> Row | None:
     """The job's row, or None once its client has been told why it has none."""
-    row: Row | Refusal = _LEFT if job.has_left() else _attempt(partial(Row, vlm, job))
+    row: Row | Refusal = _LEFT if job.has_left() else _attempt(partial(_row, served, job))
     if isinstance(row, Row):
         return row
     job.send(row)
@@ -151,7 +238,7 @@ def _answer(given: Sequence[Row]) -> None:
             row.job.send(_LEFT)
         else:
             rows.append(row)
-    answers = _attempt(partial(_ask, rows)) if rows else []
+    answers = _attempt(partial(rows[0].ask, rows)) if rows else []
     if not isinstance(answers, Refusal):
         for row, answer in zip(rows, answers, strict=True):
             row.finish(answer)
@@ -160,29 +247,3 @@ def _answer(given: Sequence[Row]) -> None:
     else:
         for row in rows:
             _answer([row])
-
-
-def _ask(rows: Sequence[Row]) -> list[Answer]:
-    longest, written = max(row.limit for row in rows), [""] * len(rows)
-
-    def on_text(index: int, piece: str) -> None:
-        written[index] += piece
-        # A row that is asked a second time has shown some of its text already.
-        if (row := rows[index]).streams and written[index].startswith(row.sent):
-            row.show(written[index][len(row.sent) :])
-
-    def should_stop(index: int, count: int) -> bool:
-        row = rows[index]
-        return bool(row.job.has_left()) or longest > row.limit <= count
-
-    return rows[0].vlm.ask_batch(
-        [row.question for row in rows],
-        method=rows[0].method,
-        max_new_tokens=longest,
-        top_logprobs=max(row.job.request.top_logprobs for row in rows),
-        batch_size=max(len(rows), _ASK_BATCH_SIZE),
-        on_error="raise",
-        on_text=on_text if any(row.streams for row in rows) else None,
-        should_stop=should_stop,
-        **rows[0].settings,
-    )

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from medvcd_sdk.serve.access import check_access
 from medvcd_sdk.serve.completions import Completion, error_body, event
 from medvcd_sdk.serve.faults import refusal_for
-from medvcd_sdk.serve.request import MAX_BYTES, ChatRequest, Refusal
+from medvcd_sdk.serve.request import MAX_BYTES, Body, ChatRequest, Refusal, VerifyRequest
 from medvcd_sdk.serve.workers import Ticket, Workers
 
 UPLOAD_SECONDS = 120
@@ -33,6 +33,7 @@ class App:
         self._routes = Starlette(
             routes=[
                 Route("/v1/chat/completions", self._chat, methods=["POST"]),
+                Route("/v1/verify", self._verify, methods=["POST"]),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),
                 Route("/health", self._health),
@@ -72,13 +73,19 @@ class App:
         return Refusal(404, f"This server has one model, {self._name!r}.")
 
     async def _chat(self, request: Request) -> Any:
+        return await self._queue(ChatRequest, request)
+
+    async def _verify(self, request: Request) -> Any:
+        return await self._queue(VerifyRequest, request)
+
+    async def _queue(self, kind: type[Body], request: Request) -> Any:
         if not self._free:
             return _refused(Refusal(503, f"The queue is full, at {self._taken}. Try again."))
         # The place is taken before the body is read, so that the queue bounds memory too.
         place = self._free.pop()
         try:
-            asked = await asyncio.to_thread(ChatRequest.read, await _body(request))
-            if asked.model != self._name:
+            asked = await asyncio.to_thread(kind.read, await _body(request))
+            if asked.model not in (None, self._name):
                 raise self._unknown_model()
         except Exception as error:
             self._free.append(place)
@@ -136,11 +143,11 @@ async def _watch(receive: Receive, events: asyncio.Queue[Any]) -> None:
     events.put_nowait(Refusal(408, "The client left."))
 
 
-async def _reply(asked: ChatRequest, events: asyncio.Queue[Any], scope: Scope, send: Send) -> None:
+async def _reply(asked: Body, events: asyncio.Queue[Any], scope: Scope, send: Send) -> None:
     # Nothing is sent before the first event, so that a stream too is refused by its status.
-    first, completion = await events.get(), Completion(asked)
+    first = await events.get()
 
-    async def chunks(each: Any) -> AsyncIterator[str]:
+    async def chunks(completion: Completion, each: Any) -> AsyncIterator[str]:
         yield completion.opening()
         while isinstance(each, str):
             yield completion.piece(each)
@@ -149,10 +156,13 @@ async def _reply(asked: ChatRequest, events: asyncio.Queue[Any], scope: Scope, s
 
     if isinstance(first, Refusal):
         await _refused(first)(scope, events.get, send)
+    elif not isinstance(asked, ChatRequest):
+        await JSONResponse(first.to_json())(scope, events.get, send)
     elif asked.stream:
-        await StreamingResponse(chunks(first), media_type="text/event-stream").stream_response(send)
+        stream = chunks(Completion(asked), first)
+        await StreamingResponse(stream, media_type="text/event-stream").stream_response(send)
     else:
-        await JSONResponse(completion.whole(first))(scope, events.get, send)
+        await JSONResponse(Completion(asked).whole(first))(scope, events.get, send)
 
 
 def _refused(refusal: Refusal) -> Response:
@@ -161,5 +171,5 @@ def _refused(refusal: Refusal) -> Response:
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:
-    routes = "POST /v1/chat/completions, GET /v1/models and GET /health"
+    routes = "POST /v1/chat/completions, POST /v1/verify, GET /v1/models and GET /health"
     return _refused(Refusal(error.status_code, f"This server has {routes}."))

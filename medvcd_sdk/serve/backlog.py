@@ -4,15 +4,14 @@ import threading
 from itertools import count
 from queue import PriorityQueue, Queue
 
-from medvcd_sdk.serve.answering import Job, Row, prepared
+from medvcd_sdk.serve.answering import Job, Row, Served, prepared
 from medvcd_sdk.serve.files import HEAVY
-from medvcd_sdk.vlm.model import VLM
 
 
 class Backlog:
     """The heavy requests that one copy of the model has taken. The lightest is read first."""
 
-    def __init__(self, vlm: VLM, batch_size: int) -> None:
+    def __init__(self, vlm: Served, batch_size: int) -> None:
         self._vlm, self._arrivals = vlm, count()
         self._unread: PriorityQueue[tuple[float, int, Job]] = PriorityQueue()
         self._read: Queue[Row | None] = Queue(batch_size)  # Bounds the pixels that wait.

@@ -30,11 +30,13 @@ class Completion:
             "model": request.model,
         }
         self._rivals = request.top_logprobs if request.logprobs or request.top_logprobs else None
+        self._in_content = request.medvcd_in_content
         self._with_usage = request.stream_options.include_usage
 
     def whole(self, answer: Answer) -> JSON:
         """The reply to a request that does not stream."""
-        message = {"role": "assistant", "content": answer.text}
+        content = _as_content(answer) if self._in_content else answer.text
+        message = {"role": "assistant", "content": content}
         choice = {"index": 0, "message": message} | self._ending(answer)
         body = {"choices": [choice], "usage": _usage(answer), "medvcd": _own(answer)}
         return self._head | {"object": "chat.completion"} | body
@@ -44,14 +46,15 @@ class Completion:
         return self._chunk({"role": "assistant", "content": ""})
 
     def piece(self, text: str) -> str:
-        """A chunk with more of the text."""
-        return self._chunk({"content": text})
+        """A chunk with more of the text, unless the content is JSON, which comes at the end."""
+        return "" if self._in_content else self._chunk({"content": text})
 
     def closing(self, answer: Answer) -> str:
         """The chunks that follow the text: all else that `whole` holds."""
+        content = self._chunk({"content": _as_content(answer)}) if self._in_content else ""
         last = self._chunk({}, self._ending(answer), medvcd=_own(answer))
         counted = self._event(choices=[], usage=_usage(answer)) if self._with_usage else ""
-        return last + counted + END_OF_STREAM
+        return content + last + counted + END_OF_STREAM
 
     def _ending(self, answer: Answer) -> JSON:
         return {
@@ -83,6 +86,10 @@ def error_body(refusal: Refusal) -> JSON:
 def _own(answer: Answer) -> JSON:
     fields = asdict(answer)
     return {name: fields[name] for name in _OWN_FIELDS} | {"note": answer.note}
+
+
+def _as_content(answer: Answer) -> str:
+    return json.dumps({"text": answer.text} | _own(answer))
 
 
 def _usage(answer: Answer) -> JSON:

@@ -2,6 +2,7 @@
 
 import base64
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from medvcd_sdk.claims.verification import MOST_CHARACTERS
 from medvcd_sdk.errors import MedVCDError
 from medvcd_sdk.serve.files import File, is_deflated, work_of
 
@@ -62,6 +64,10 @@ def _file_in(url: Any) -> bytes:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_image(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
 
 
 def _as_parts(content: Any) -> Any:
@@ -135,7 +141,60 @@ _Phrase = Annotated[str, Field(min_length=1, max_length=500)]
 _Word = Annotated[str, Field(pattern=r"^[A-Za-z]\w{0,63}$")]
 
 
-class ChatRequest(_Fields):
+class Body(_Fields):
+    """The body of any request that queues."""
+
+    model: str | None = None
+
+    @classmethod
+    def read(cls, body: bytes | bytearray) -> Self:
+        """The request in `body`, if it is within every limit. No image is decoded."""
+        if body.count(b",") > _MOST_COMMAS:
+            raise Refusal(413, f"The request has over {_MOST_COMMAS:,} JSON values.")
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as error:
+            raise Refusal(400, _explained(error)) from None
+        request.check_size()
+        try:
+            _ = request.work
+        except MedVCDError as error:
+            raise Refusal(400, str(error)) from None
+        return request
+
+    @cached_property
+    def work(self) -> float:
+        """What `work_of` its files is, or infinity if finding that out is heavy work itself."""
+        files = self.files()
+        return math.inf if any(map(is_deflated, files)) else work_of(files)
+
+    @abstractmethod
+    def check_size(self) -> None:
+        """Refuse too much text, or too many images."""
+
+    @abstractmethod
+    def files(self) -> list[File]:
+        """All that it holds."""
+
+
+class VerifyRequest(Body):
+    """The body of a request to /v1/verify."""
+
+    image: Annotated[ImageFile, BeforeValidator(_as_image)]
+    text: str
+    allow_blank: bool = False
+
+    def check_size(self) -> None:
+        if len(self.text) > MOST_CHARACTERS:
+            raise Refusal(
+                413, f"The text has over {MOST_CHARACTERS:,} characters. Verify it in parts."
+            )
+
+    def files(self) -> list[File]:
+        return [File(self.image.file, self.image.frame, self.image.series)]
+
+
+class ChatRequest(Body):
     """The body of a request to /v1/chat/completions."""
 
     model: str
@@ -170,37 +229,19 @@ class ChatRequest(_Fields):
     threshold: float | None = Field(None, ge=0, le=1)
     allow_blank: bool = False
     check: StrictBool | None = None
+    medvcd_in_content: StrictBool = False
+    """The reply's content is a JSON object: its `text`, and all of its `medvcd` object."""
 
-    @classmethod
-    def read(cls, body: bytes | bytearray) -> Self:
-        """The request in `body`, if it is within every limit. No image is decoded."""
-        if body.count(b",") > _MOST_COMMAS:
-            raise Refusal(413, f"The request has over {_MOST_COMMAS:,} JSON values.")
-        try:
-            request = cls.model_validate_json(body)
-        except ValidationError as error:
-            raise Refusal(400, _explained(error)) from None
-        parts = list(request._parts())
-        if sum(len(part.text) for part in parts if isinstance(part, TextPart)) > MAX_CHARACTERS:
+    def check_size(self) -> None:
+        texts = (part.text for part in self._parts() if isinstance(part, TextPart))
+        if sum(map(len, texts)) > MAX_CHARACTERS:
             raise Refusal.past_context(
                 413, f"The messages have over {MAX_CHARACTERS:,} characters."
             )
-        if len(request.files()) > MAX_IMAGES:
+        if len(self.files()) > MAX_IMAGES:
             raise Refusal(413, f"The messages have over {MAX_IMAGES} images. Send fewer.")
-        try:
-            _ = request.work
-        except MedVCDError as error:
-            raise Refusal(400, str(error)) from None
-        return request
-
-    @cached_property
-    def work(self) -> float:
-        """What `work_of` its files is, or infinity if finding that out is heavy work itself."""
-        files = self.files()
-        return math.inf if any(map(is_deflated, files)) else work_of(files)
 
     def files(self) -> list[File]:
-        """The files in all its messages."""
         given = [part.image_url for part in self._parts() if isinstance(part, ImagePart)]
         return [File(each.file, each.frame, each.series) for each in given]
 

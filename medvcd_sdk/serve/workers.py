@@ -26,12 +26,12 @@ from litserve.transport.factory import create_transport_from_config
 from litserve.utils import LitAPIStatus, LoopResponseType, ResponseBufferItem, WorkerSetupStatus
 
 from medvcd_sdk.errors import MedVCDError, NoImageWarning
-from medvcd_sdk.serve.request import ChatRequest
+from medvcd_sdk.serve.request import Body
 
 if TYPE_CHECKING:
-    from medvcd_sdk.vlm.model import VLM
+    from medvcd_sdk.serve.answering import Served
 
-Load = Callable[[str], "VLM"]
+Load = Callable[[str], "Served"]
 """Loads the model on a device. It must pickle, as it runs in another process."""
 
 # A lone request waits for no other. One that has company in the server waits these seconds.
@@ -45,7 +45,7 @@ _BACKLOG_SECONDS = 0.02  # How often an idle worker looks whether a heavy reques
 class Ticket(NamedTuple):
     """What the queue holds."""
 
-    request: ChatRequest
+    request: Body
     place: int
     has_company: bool
 
@@ -65,7 +65,6 @@ class _Model(LitAPI):
         warnings.simplefilter("ignore", NoImageWarning)  # The reply says which method applied.
         try:
             self.vlm = self.load(device)
-            self.vlm.replier()  # Refuses a model that writes no text.
         except MedVCDError as error:
             self.failures.send(error)
             raise SystemExit(1) from None

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from medvcd_sdk.calibration import Calibration
-from medvcd_sdk.claims import Claim, Synonyms, find_claims
+from medvcd_sdk.claims import Claim, Synonyms, Verification, find_claims
 from medvcd_sdk.claims.revising import revise
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.images import Study
@@ -38,6 +39,13 @@ def make_witness(spec: str | os.PathLike[str], model: Any) -> Witness:
     return known[name](source, model)
 
 
+def witness_that_needs_the_model(calibration: Calibration) -> str | None:
+    """The name of the first such witness, if the calibration has one."""
+    known = registry().witnesses
+    names = (each.name for each in calibration.witnesses)
+    return next((name for name in names if name in known and known[name].needs_model), None)
+
+
 def shows_one_image(question: Question) -> bool:
     """Whether its last turn has one image, which is no study, and no other turn has any."""
     sources = sources_of(question)
@@ -61,13 +69,24 @@ def measure_card(witness: Witness, findings: Sequence[str]) -> Floats:
 
 
 class Checker:
-    """A calibration with its witnesses loaded. It refuses any model but its own."""
+    """A calibration with its witnesses loaded. It refuses any model but its own.
 
-    def __init__(self, calibration: Calibration, model: Any, synonyms: Synonyms | None) -> None:
-        self.calibration, self._synonyms, self._lock = calibration, synonyms, threading.Lock()
-        self.check_model(model.model)
+    With no model, only the witnesses are confirmed: the probabilities rest on them alone.
+    """
+
+    def __init__(self, calibration: Calibration, model: Any) -> None:
+        self.calibration, self._lock = calibration, threading.Lock()
+        self.synonyms = Synonyms(calibration.synonyms) if calibration.synonyms else None
+        if model is not None:
+            self.check_model(model.model)
+        elif name := witness_that_needs_the_model(calibration):
+            raise OptionError(
+                f"This calibration's witness {name!r} needs the model that it was made with. Load "
+                "that one (--model), or calibrate with --no-own-features and an image encoder."
+            )
+        owner = SimpleNamespace(synonyms=self.synonyms) if model is None else model
         self._witnesses = [
-            make_witness(f"{each.name}:{each.source}", model) for each in calibration.witnesses
+            make_witness(f"{each.name}:{each.source}", owner) for each in calibration.witnesses
         ]
         for fitted, witness in zip(calibration.witnesses, self._witnesses, strict=True):
             if witness.describes_images:
@@ -93,6 +112,13 @@ class Checker:
         """The claims, each with a verdict if its finding is among `chances`."""
         return [self.calibration.judge(each, chances) for each in claims]
 
+    def verified(self, claims: Sequence[Claim], chances: dict[str, float]) -> Verification:
+        """A report's claims with their verdicts, and what it leaves out, the likeliest first."""
+        named, least = {each.finding for each in claims}, self.calibration.thresholds.state
+        ranked = sorted(chances.items(), key=lambda pair: -pair[1])
+        omitted = {name: p for name, p in ranked if p >= least and name not in named}
+        return Verification(self.judged(claims, chances), chances, omitted)
+
     def checked(
         self, answer: Answer, question: str, chances: dict[str, float], edit: bool
     ) -> Answer:
@@ -101,7 +127,7 @@ class Checker:
         limits = self.calibration.thresholds
         own = question.casefold().split() == self.calibration.question.casefold().split()
         text, changes = revise(
-            answer.text, chances, limits.keep, limits.state, self._synonyms, edit=edit and own
+            answer.text, chances, limits.keep, limits.state, self.synonyms, edit=edit and own
         )
         return replace(
             answer,
@@ -109,7 +135,7 @@ class Checker:
             draft=answer.text,
             changes=[each for each in changes if own or each.action != "added"],
             findings=chances,
-            claims=self.judged(find_claims(text, synonyms=self._synonyms), chances),
+            claims=self.judged(find_claims(text, synonyms=self.synonyms), chances),
         )
 
 

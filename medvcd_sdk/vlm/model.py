@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from PIL.Image import Image
 
 from medvcd_sdk.calibration import Calibration
-from medvcd_sdk.claims import Claim, Synonyms
+from medvcd_sdk.claims import Claim, Synonyms, Verification
 from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
@@ -34,7 +34,7 @@ from medvcd_sdk.vlm.streaming import OnText, ShouldStop, Stream, Watcher
 from medvcd_sdk.vlm.studies import Studies, slices_shown, sources_of
 from medvcd_sdk.vlm.text import Text
 from medvcd_sdk.vlm.tuned import Tuned, check_scale, check_threshold, is_below
-from medvcd_sdk.vlm.verifying import verify
+from medvcd_sdk.vlm.verifier import Verifier
 
 ABSTENTION = "I am not sure enough to answer."
 CACHE_BYTES = 2**30
@@ -103,7 +103,7 @@ class VLM:
                 "calibrate again with these."
             )
         self.synonyms = Synonyms(calibration.synonyms) if calibration.synonyms else None
-        self.checker = Checker(calibration, self, self.synonyms)
+        self.checker = Checker(calibration, self)
 
     def with_template_options(self, /, **options: Any) -> Self:
         """This model under options of its chat template, such as `enable_thinking=False`.
@@ -282,6 +282,11 @@ class VLM:
                 on_progress(len(batch))
         return [answers[index] for index in range(len(asked))]
 
+    @property
+    def verifier(self) -> Verifier:
+        """The machinery behind `verify`."""
+        return Verifier(self.checker, self)
+
     def verify(
         self,
         image: Any,
@@ -298,7 +303,11 @@ class VLM:
         unsteered model is asked, and `calibrated_for` is as in `Grounded`.
         """
         showing = {"allow_blank": allow_blank, "slices": slices, "series": series}
-        return verify(self, image, text, calibrated_for, **showing)
+        return self.verifier.verify(image, text, calibrated_for=calibrated_for, **showing)
+
+    def verify_batch(self, pairs: Sequence[tuple[Any, str]], **settings: Any) -> list[Verification]:
+        """`verify` for each (image, text), in batches. Settings: `Verifier.verify_batch`."""
+        return self.verifier.verify_batch(pairs, **settings)
 
     def complete(
         self,

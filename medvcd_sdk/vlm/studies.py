@@ -1,7 +1,7 @@
 """Turns a study among a question's images into as many of its slices as suit the model."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from medvcd_sdk.images import Series, Shown, Study, WindowSpec, choose_series, is_study, read_study
 from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.messages import images_in
+from medvcd_sdk.vlm.pictures import Pictures
 
 Fit = Callable[[tuple[int, int], int], int]
 """From the size of a study's images, and how many sources share the prompt, to its slices."""
@@ -37,6 +38,16 @@ def unread(
     if frame is None and not isinstance(source, Unread) and is_study(source):
         return Unread(choose_series(source, series), window, overlays)
     return source
+
+
+def read_but_studies(
+    sources: Sequence[Any], series: int | str | None, allow_blank: bool, **reading: Any
+) -> list[Any]:
+    """Each image as `read_image` gives it under `reading`, and an `Unread` for each study."""
+    sources = [unread(each, series, **reading) for each in sources]
+    plain = [each for each in sources if not isinstance(each, Unread)]
+    images = iter(Pictures(**reading).of([plain or None], allow_blank)[0])
+    return [each if isinstance(each, Unread) else next(images) for each in sources]
 
 
 class Studies:

@@ -1,4 +1,4 @@
-"""Checks the claims of any text against an image."""
+"""Reads the claims of any text, and scores them by the model's own answers."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,27 +6,24 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from PIL.Image import Image
 from torch import Tensor
 
 from medvcd_sdk.claims import Claim, Stance, Synonyms, find_claims
 from medvcd_sdk.claims.support import CALIBRATED_KINDS, Testimony
+from medvcd_sdk.claims.verification import MOST_CHARACTERS
 from medvcd_sdk.errors import InputError, UnsupportedError
-from medvcd_sdk.methods.grounded import check_calibrated_for
 from medvcd_sdk.methods.grounded.questions import DESCRIBE, Phrasing, Probe, Tokens, inquire
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.plugin.method import Method, Step
 from medvcd_sdk.plugin.review import Draft, Examination, Reviewer, Verdict
-from medvcd_sdk.vlm.answer import Question
-from medvcd_sdk.vlm.checking import shows_one_image
 from medvcd_sdk.vlm.generating import Generator, forced
 
 if TYPE_CHECKING:
     from medvcd_sdk.vlm.model import VLM
 
-MOST_CHARACTERS = 10_000
 # The model reads this much of the text as if it were its own. The questions cover all of it.
 _MOST_READ = 512
 _ROWS = 8
@@ -42,23 +39,6 @@ def read_claims(text: str, synonyms: Synonyms | None) -> list[Claim]:
     if claims and all(claim.stance is Stance.UNCHECKED for claim in claims):
         raise UnsupportedError("The text does not read as English, and only that can be checked.")
     return claims
-
-
-def verify(vlm: "VLM", image: Any, text: str, calibrated_for: str, **showing: Any) -> list[Claim]:
-    """The claims of `text`, each with its support. `showing` is for `VLM.complete`."""
-    check_calibrated_for(calibrated_for)
-    claims = read_claims(text, vlm.synonyms)
-    asked = vlm.complete(Question(image, DESCRIBE), **showing)
-    # Not `asked` itself: a tuned file's prompts would change what the support means.
-    bare = Question(asked.image, DESCRIBE, allow_blank=asked.allow_blank)
-    (turn,) = vlm.text.conversations([bare], vlm.replier("plain").check_room)[0]
-    if not turn.images:
-        raise InputError("There is no image to verify the text against.")
-    if vlm.checker and calibrated_for == "auto" and shows_one_image(asked):
-        (chances,) = vlm.checker.chances(turn.images)
-        if chances:
-            return vlm.checker.judged(claims, chances)
-    return by_own_answers(vlm, turn.images, text, claims, calibrated_for)
 
 
 def ask_about(vlm: "VLM", image: Image, things: Sequence[str]) -> list[float]:

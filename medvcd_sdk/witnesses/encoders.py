@@ -23,6 +23,7 @@ class EncoderFeatures(Witness):
     """A probe on any timm, open_clip or transformers image encoder."""
 
     name = "encoder"
+    needs_model = False
     describes_images = True
 
     def __init__(self, source: str, model: Any) -> None:
@@ -45,6 +46,7 @@ class Words(Witness):
     """A dual encoder such as BiomedCLIP or SigLIP, asked in words, with no training."""
 
     name = "words"
+    needs_model = False
     describes_images = True
 
     def __init__(self, source: str, model: Any) -> None:

@@ -14,6 +14,7 @@ class ScoreTable(Witness):
     """A table with a row for each image's file name, and a column of scores for each finding."""
 
     name = "table"
+    needs_model = False
 
     def __init__(self, source: str, model: Any) -> None:
         super().__init__(source, model)

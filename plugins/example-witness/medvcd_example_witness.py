@@ -13,6 +13,7 @@ class Brightness(Witness):
 
     name = "brightness"
     describes_images = True
+    needs_model = False
 
     def measure(self, samples: Sequence[Sample], findings: Sequence[str]) -> Floats:
         cells = [np.asarray(each.image.convert("L").resize((8, 8))).ravel() for each in samples]

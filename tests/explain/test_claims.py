@@ -7,11 +7,11 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from medvcd_sdk.explain.marking import differences, mark
 
 from medvcd_sdk import Answer
 from medvcd_sdk.claims import Claim, Stance
 from medvcd_sdk.explain import explain
-from medvcd_sdk.explain.marking import differences, mark
 
 REPORT = "There is a mass. No effusion is seen."
 

@@ -74,8 +74,10 @@ def common_findings(cases: Cases) -> tuple[list[str], list[tuple[str, int]]]:
     common = [
         name
         for name, count in train.most_common()
-        if FEWEST_TRAIN <= count <= totals[0] - FEWEST_TRAIN
-        and FEWEST_HELD_OUT <= held_out[name] <= totals[1] - FEWEST_HELD_OUT
+        if count >= FEWEST_TRAIN
+        and held_out[name] >= FEWEST_HELD_OUT
+        and _patients_without(cases.train, name) >= FEWEST_TRAIN
+        and _patients_without(cases.holdout, name) >= FEWEST_HELD_OUT
     ][:_MOST_FINDINGS]
     if not common:
         raise InputError(
@@ -90,6 +92,14 @@ def common_findings(cases: Cases) -> tuple[list[str], list[tuple[str, int]]]:
 def _patients_with(cases: Sequence[Case]) -> Counter[str]:
     pairs = {(name, c.patient) for c in cases for name, there in c.truth.items() if there == 1}
     return Counter(name for name, _ in sorted(pairs))
+
+
+def _patients_without(cases: Sequence[Case], finding: str) -> int:
+    """Those who are known to lack it, and never had it."""
+    lack, have = (
+        {each.patient for each in cases if each.truth.get(finding, 0) == label} for label in (0, 1)
+    )
+    return len(lack - have)
 
 
 def learn(measurer: Measurer, train: Measured, held_out: Measured, risk: float | None) -> Learnt:

@@ -151,10 +151,10 @@ def image_fields(cell: Any, folder: Path | None = None) -> dict[str, Any]:
     return {"image": key, "sources": tuple(sources)}
 
 
+def matches(value: str, pattern: str) -> bool:
+    """Whether a cell fits a pattern of `--where`, such as "ct|mr*"."""
+    return any(fnmatchcase(value.lower(), each) for each in pattern.lower().split("|"))
+
+
 def _matching(items: list[Item], column: str, pattern: str) -> list[Item]:
-    patterns = pattern.lower().split("|")
-    return [
-        item
-        for item in items
-        if any(fnmatchcase(value_of(item, column).lower(), each) for each in patterns)
-    ]
+    return [item for item in items if matches(value_of(item, column), pattern)]

@@ -113,6 +113,16 @@ class Study:
         )
 
     @property
+    def size(self) -> str:
+        """How many items there are, and how many images they rest on."""
+        items = {(record.id, record.image) for arm in self.arms for record in arm.records}
+        size = f"{len(items):,} item{'s' * (len(items) != 1)}"
+        if not all(image for _, image in items):
+            return size
+        images = len({image for _, image in items})
+        return f"{size} on {images:,} image{'s' * (images != 1)}"
+
+    @property
     def units(self) -> str:
         """Says which scores are not in per cent."""
         return units(self.abouts.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from medvcd_sdk.evaluation.report.comparison import Study
 from medvcd_sdk.evaluation.report.labels import one_line
-from medvcd_sdk.evaluation.report.tables import DIFFERENCE, LEGEND, Cell, Table
+from medvcd_sdk.evaluation.report.tables import DIFFERENCE, LEGEND, Cell, Table, terms_in
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,13 @@ def markdown(headline: str, chapters: Sequence[Chapter], notes: Sequence[str]) -
     blocks = ["# Results", f"**{_escape(headline)}**", *map(_escape, notes)]
     for chapter in chapters:
         blocks += [f"## {_escape(chapter.study.caption)}", *map(_escape, chapter.sentences)]
-        blocks += [f"{_escape(chapter.study.units)}."]
+        blocks += [f"{chapter.study.size}. {_escape(chapter.study.units)}."]
         blocks += [f"**Caution.** {_escape(caution)}" for caution in chapter.cautions]
         for table in chapter.tables:
             lines = (f"| {' | '.join(row)} |" for row in _rows(table))
             blocks += [f"### {_escape(table.title)}", "\n".join(lines)]
-    return "\n\n".join([*blocks, "## How to read this", _escape(LEGEND)]) + "\n"
+    terms = terms_in(table for chapter in chapters for table in chapter.tables)
+    return "\n\n".join([*blocks, "## How to read this", *map(_escape, [LEGEND, *terms])]) + "\n"
 
 
 def _rows(table: Table) -> Iterator[list[str]]:

@@ -1,9 +1,5 @@
-"use strict";
 // The list of items. Users' text reaches the page through textContent alone.
 const { studies, pictures } = JSON.parse(document.getElementById("data").textContent);
-const ON_SCREEN = 25;
-const ON_PAPER = 500;
-const $ = (id) => document.getElementById(id);
 
 // Each answer is [arm, reply, result, outcome against plain decoding, facts].
 const WRONG = ["wrong", "unparsed", "failed", "no overlap"];
@@ -19,7 +15,7 @@ const RESULTS = {
   "Broken": (answer) => answer[3] === "broken",
 };
 
-let study, matching, current;
+let study;
 
 function add(parent, tag, text = "", className = "") {
   const element = Object.assign(document.createElement(tag), { textContent: text, className });
@@ -47,7 +43,7 @@ function chooseStudy() {
     if (values.size < 2) continue;
     const name = column.replaceAll("_", " ").replace(/^./, (first) => first.toUpperCase());
     const select = add(add($("groups"), "label", name), "select");
-    Object.assign(select, { column, values: [null, ...[...values].sort()] });
+    Object.assign(select, { column, autocomplete: "off", values: [null, ...[...values].sort()] });
     offer(select, ["Any", ...select.values.slice(1)]);
   }
 }
@@ -69,33 +65,19 @@ function filter() {
   const text = (item) =>
     (item.text ??= [item.id, item.image, item.question, item.gold, ...item.options]
       .concat(item.answers.map((answer) => answer[1])).join("\n").toLowerCase());
-  matching = study.items.filter((item) =>
+  return study.items.filter((item) =>
     groups.every((select) => item.groups[select.column] === select.values[select.selectedIndex]) &&
     item.answers.some(wanted) && (!sought || text(item).includes(sought)));
-  turnTo(1);
 }
 
-function turnTo(page) {
-  const pages = Math.max(1, Math.ceil(matching.length / ON_SCREEN));
-  current = Math.min(pages, Math.max(1, Math.trunc(page) || 1));
-  Object.assign($("page"), { value: current, max: pages });
-  $("pages").textContent = `of ${pages.toLocaleString("en")}`;
-  $("previous").disabled = current === 1;
-  $("next").disabled = current === pages;
-  $("pager").hidden = pages === 1;
-  show((current - 1) * ON_SCREEN, ON_SCREEN);
-}
-
-function show(start, most) {
-  const items = matching.slice(start, start + most);
-  const [first, last, matches, all] = [start + 1, start + items.length, matching.length, study.items.length]
-    .map((count) => count.toLocaleString("en"));
+function show(items, matches, range) {
+  const all = counted(study.items.length);
   const terms = chosen().filter((select) => select !== $("study")).map((select) => select.value);
   if ($("search").value.trim()) terms.push(`“${$("search").value.trim()}”`);
   $("count").textContent = [
     `${study.title}:`,
-    terms.length ? `${matches} of ${all} items match ${terms.join(", ")}.` : `${all} item${all === "1" ? "" : "s"}.`,
-    items.length < matching.length ? `These are ${first} to ${last}; items.csv has them all.` : "",
+    terms.length ? `${counted(matches)} of ${all} items match ${terms.join(", ")}.` : `${all} item${all === "1" ? "" : "s"}.`,
+    range ? `These are ${range}; items.csv has them all.` : "",
     study.caveat,
   ].join(" ").trim();
   const marked = $("arm").selectedIndex > 0 || $("result").selectedIndex > 0 ? isWanted() : () => false;
@@ -108,15 +90,11 @@ function card(item, marked) {
     const frame = add(article, "div", "", "pictures");
     if (!item.pictures.length) add(frame, "small", "The image is not available.");
     for (const index of item.pictures) {
-      const button = add(frame, "button");
+      const button = add(frame, "button", "", "enlarge");
       const image = Object.assign(add(button, "img"), { src: pictures[index], alt: `Image of item ${item.id}` });
       image.onerror = () => {
         button.remove();
         add(frame, "small", "The image is not available: keep report-images beside this page.");
-      };
-      button.onclick = () => {
-        $("zoom").firstChild.src = image.src;
-        $("zoom").showModal();
       };
     }
   }
@@ -138,25 +116,7 @@ function card(item, marked) {
   return article;
 }
 
-function leaf(page) {
-  turnTo(page);
-  $("items").scrollIntoView();
-}
-
 offer($("study"), studies.map((each) => each.title));
 $("study").parentNode.hidden = studies.length === 1;
-$("filters").oninput = (event) => {
-  if (event.target === $("study")) chooseStudy();
-  filter();
-  if ($("items").getBoundingClientRect().top < 0 && $("filters").getBoundingClientRect().top === 0) {
-    $("items").scrollIntoView(); // The filters were pinned above a later item.
-  }
-};
-$("previous").onclick = () => leaf(current - 1);
-$("next").onclick = () => leaf(current + 1);
-$("page").onchange = () => leaf($("page").valueAsNumber);
-$("zoom").onclick = () => $("zoom").close();
-onbeforeprint = () => show(0, ON_PAPER);
-onafterprint = () => turnTo(current);
 chooseStudy();
-filter();
+startList({ filter, show, changed: (control) => control === $("study") && chooseStudy() });

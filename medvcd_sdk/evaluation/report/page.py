@@ -1,12 +1,7 @@
 """report.html: one page that asks no network for anything."""
 
-from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from hashlib import sha256
-from importlib.resources import files
 from typing import Any
-
-from jinja2 import Environment, StrictUndefined
 
 from medvcd_sdk.evaluation.report.answers import Marked
 from medvcd_sdk.evaluation.report.comparison import Study
@@ -14,7 +9,8 @@ from medvcd_sdk.evaluation.report.documents import Chapter
 from medvcd_sdk.evaluation.report.labels import number
 from medvcd_sdk.evaluation.report.pictures import Pictures
 from medvcd_sdk.evaluation.report.plots import Plot
-from medvcd_sdk.evaluation.report.tables import LEGEND
+from medvcd_sdk.evaluation.report.tables import LEGEND, terms_in
+from medvcd_sdk.pages.templates import templates
 
 
 def page(
@@ -26,30 +22,18 @@ def page(
     pictures: Pictures,
 ) -> str:
     """The tables and plots as HTML, and the items as data that page.js shows a few at a time."""
-    template, style, script = (
-        files("medvcd_sdk.evaluation.report").joinpath(f"page.{ending}").read_text("utf-8")
-        for ending in ("html", "css", "js")
-    )
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["base64"] = _base64
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     studies = [_study(study, marked, pictures) for study, marked in answers.items()]
-    return environment.from_string(template).render(
+    template = templates(__package__).get_template("page.html")
+    return template.render(
         headline=headline,
         chapters=chapters,
         notes=notes,
         picture_notes=pictures.notes,
         plots=plots,
         legend=LEGEND,
+        terms=terms_in(table for chapter in chapters for table in chapter.tables),
         data={"studies": studies, "pictures": pictures.addresses},
-        style=style,
-        script=script,
-        script_digest=_base64(sha256(script.encode()).digest()),
     )
-
-
-def _base64(content: bytes) -> str:
-    return b64encode(content).decode()
 
 
 def _study(study: Study, answers: Sequence[Marked], pictures: Pictures) -> dict[str, Any]:

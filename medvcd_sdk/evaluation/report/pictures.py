@@ -52,25 +52,14 @@ class Pictures:
 
     def of(self, record: Record) -> list[int]:
         """Where this answer's images are in `addresses`."""
-        return self.places.get(_key(record), [])
+        return self.places.get(key_of(record), [])
 
 
 def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
     """Read each item's images. `images` is their folder, if it has moved or no run records it."""
-    if images and not images.is_dir():
-        raise InputError(f"{images} is not a folder. Correct --images.")
-    pictures = Pictures()
-    datasets = grouped(scores.records, lambda record: record.dataset)
-    views: _Views = _named(scores.records, images) if images else _of_items(scores.items)
-    for folder in (path for path in scores.paths if path.is_dir()):
-        manifest = read_manifest(folder)
-        for name in sorted(datasets.keys() & manifest.get("settings", {}).get("datasets", {})):
-            found, note = _of_run(folder, manifest, name, datasets[name], images)
-            views |= found
-            pictures.notes += [f"{name}: {note}"] if note else []
-    for key, record in {_key(each): each for each in scores.records if each.shown}.items():
-        views[key] = _with_slices(views.get(key, []), record)
-    wanted = dict.fromkeys(_key(record) for record in scores.records if record.image)
+    views, notes = find_views(scores.records, scores.paths, images, scores.items)
+    pictures = Pictures(notes=notes)
+    wanted = dict.fromkeys(key_of(record) for record in scores.records if record.image)
     distinct = list(dict.fromkeys(view for key in wanted for view in views.get(key, [])))
     with ThreadPoolExecutor(_READERS) as pool:
         copies = {
@@ -93,6 +82,25 @@ def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
         )
     pictures.notes = list(dict.fromkeys(pictures.notes))
     return pictures
+
+
+def find_views(
+    records: Sequence[Record], runs: Iterable[Path], images: Path | None, items: Iterable[Item] = ()
+) -> tuple[_Views, list[str]]:
+    """Each answer's image files and how they were read, by its `key_of`; and notes on doubts."""
+    if images and not images.is_dir():
+        raise InputError(f"{images} is not a folder. Correct --images.")
+    datasets, notes = grouped(records, lambda record: record.dataset), []
+    views: _Views = _named(records, images) if images else _of_items(items)
+    for folder in filter(Path.is_dir, runs):
+        manifest = read_manifest(folder)
+        for name in sorted(datasets.keys() & manifest.get("settings", {}).get("datasets", {})):
+            found, note = _of_run(folder, manifest, name, datasets[name], images)
+            views |= found
+            notes += [f"{name}: {note}"] if note else []
+    for key, record in {key_of(each): each for each in records if each.shown}.items():
+        views[key] = _with_slices(views.get(key, []), record)
+    return views, notes
 
 
 def _of_run(
@@ -119,7 +127,7 @@ def _of_run(
             has_changed |= len(selection.items) == size
     if has_changed:
         note = "the images are not those that the run was shown, so they are left out."
-        return {_key(record): [] for record in records}, note
+        return {key_of(record): [] for record in records}, note
     for dataset in candidates:
         views = _named(records, dataset.images or dataset.data.parent, *_reading(dataset))
         if any(_exists(view.source) for each in views.values() for view in each):
@@ -162,11 +170,11 @@ def _reading(dataset: Dataset) -> tuple[str | None, int | None, bool | None]:
 
 
 def _of_items(items: Iterable[Item], *reading: Any) -> _Views:
-    return {_key(item): [_View(each, *reading) for each in item.sources] for item in items}
+    return {key_of(item): [_View(each, *reading) for each in item.sources] for item in items}
 
 
 def _named(records: Iterable[Record], folder: Path, *reading: Any) -> _Views:
-    keys = {_key(record) for record in records if record.image}
+    keys = {key_of(record) for record in records if record.image}
     return {key: [_View(folder / key[-1], *reading)] for key in keys}
 
 
@@ -175,7 +183,8 @@ def _with_slices(views: Sequence[_View], record: Record) -> list[_View]:
     return [v._replace(study=next(shown, None)) if is_study(v.source) else v for v in views]
 
 
-def _key(item: Item | Record) -> _Key:
+def key_of(item: Item | Record) -> _Key:
+    """What the answers to one item share."""
     return item.dataset, item.id, item.image
 
 
@@ -184,18 +193,22 @@ def _exists(source: Path | bytes) -> bool:
 
 
 def _copy(view: _View) -> bytes | None:
-    """A small JPEG of the pixels, with no tag or other metadata. None if they cannot be read."""
+    """None if the pixels cannot be read."""
     reading: dict[str, Any] = {"window": view.window or None, "overlays": view.overlays}
     try:
         if view.study:
             series, slices = view.study
             reading |= {"series": series, "slices": slices, "allow_gaps": True}  # As it was run.
-            image = _sheet(read_study(view.source, **reading))
-        else:
-            image = read_image(view.source, frame=view.frame, **reading)
+            return as_jpeg(read_study(view.source, **reading))
+        return as_jpeg(read_image(view.source, frame=view.frame, **reading))
     except MedVCDError:
         return None
-    image.thumbnail((_SIDE, _SIDE))
+
+
+def as_jpeg(shown: Image.Image | Sequence[Image.Image], side: int = _SIDE) -> bytes:
+    """An image or a study's slices, at most `side` pixels a side, with no tag or other metadata."""
+    image = shown.copy() if isinstance(shown, Image.Image) else _sheet(shown)
+    image.thumbnail((side, side))
     file = io.BytesIO()
     image.save(file, "JPEG", quality=80)
     return file.getvalue()

@@ -1,8 +1,6 @@
 """CSV files: every figure at full precision, every answer, and every changed answer."""
 
-import csv
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from medvcd_sdk.evaluation.metrics.closed import majority_accuracy
@@ -10,16 +8,14 @@ from medvcd_sdk.evaluation.metrics.statistics import Estimate
 from medvcd_sdk.evaluation.report.answers import Marked
 from medvcd_sdk.evaluation.report.comparison import Arm, Study
 from medvcd_sdk.evaluation.scoring import cost
+from medvcd_sdk.evaluation.spreadsheets import EXCEL_MARK, write_sheet
 
-EXCEL_MARK = "\ufeff"  # Excel needs it to read replies as UTF-8.
 _ARM = ("dataset", "condition", "model", "method", "search")
 _FIGURES = ("metric", "value", "low", "high", "vs_plain", "vs_plain_low", "vs_plain_high")
 _BIAS = ("best_yes_bias", "yes_shift_explains_gain")
 _CHANGES = ("seed", "id", "outcome", "question", "reference", "plain_reply", "reply")
 _ITEM = ("seed", "id", "image", "kind", "question", "options", "reference")
 _ANSWER = ("reply", "read_as", "result", "correct", "vs_plain", "confidence", "error")
-# A spreadsheet that splits at ";" or tabs ignores our quotes, so a cell may start at any of these.
-_FORMULA_START = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=(?:[^\S\t\r\n]|")*[=+\-@])""")
 
 
 def figures(studies: Sequence[Study]) -> str:
@@ -106,12 +102,5 @@ def _cells(estimate: Estimate | None) -> tuple[float | None, ...]:
 
 def _sheet(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_inert, header))
-    writer.writerows([*map(_inert, row), *[""] * (len(header) - len(row))] for row in rows)
+    write_sheet(text, header, rows)
     return text.getvalue()
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    return _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell

@@ -19,6 +19,14 @@ LEGEND = (
     "decoding's yes scores, does best on these very items."
 )
 DIFFERENCE = "vs plain"
+_TERMS = {
+    ("Majority",): "Majority is the accuracy of always giving the commonest answer.",
+    ("Unparsed",): "Unparsed counts the replies from which no answer could be read.",
+    ("Acc-A", "Acc-M", "Acc-S", "Acc-R"): (
+        "Acc-A, Acc-M, Acc-S and Acc-R are the accuracy on questions about anatomy, measurements, "
+        "symptoms and radiological technique."
+    ),
+}
 _MOST_COLUMNS = 6  # Of scores: as many as fit across A4 beside the names.
 
 
@@ -61,6 +69,12 @@ def tables(study: Study, verdicts: Mapping[Arm, str]) -> list[Table]:
     found.append(table(study, "Against the best yes-bias", {a: _bias(study, a) for a in arms}))
     found.append(table(study, "Changed answers and cost", {a: _changes_and_cost(a) for a in arms}))
     return [each for each in found if each.rows]
+
+
+def terms_in(shown: Iterable[Table]) -> list[str]:
+    """A sentence on each of these tables' headings that does not explain itself."""
+    words = {word for each in shown for heading in each.header for word in heading.split()}
+    return [sentence for names, sentence in _TERMS.items() if words.intersection(names)]
 
 
 def table(study: Study, title: str, rows: Mapping[Arm, Mapping[str, Cell]]) -> Table:

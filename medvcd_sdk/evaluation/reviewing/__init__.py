@@ -1,0 +1,1 @@
+"""From a table of images and reports to a worklist: `medvcd verify --data`."""
