@@ -26,6 +26,7 @@ nav:
       - images.md
       - grounding.md
       - calibration.md
+      - review.md
       - claims.md
       - explain.md
       - retrieval.md

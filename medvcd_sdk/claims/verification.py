@@ -30,14 +30,22 @@ class Verification:
         A stated finding that has no score counts a half. Without `findings`, this only ranks.
         """
         chances = self.findings or {}
-        stated = {
-            claim.finding: claim.support or _UNSCORED
+        false = (1 - chances.get(name, support) for name, support in self._stated().items())
+        return sum(false) + self.expected_misses
+
+    @property
+    def expected_misses(self) -> float:
+        """The part of `expected_errors` that is findings which it denies or leaves out."""
+        stated = self._stated()
+        return sum((p for name, p in (self.findings or {}).items() if name not in stated), 0.0)
+
+    def _stated(self) -> dict[str, float]:
+        return {
+            claim.finding: claim.support if claim.is_scored else _UNSCORED
             for claim in self.claims
             if claim.stance in (Stance.ASSERTED, Stance.HEDGED)
             and (claim.kind is Kind.FINDING or claim.calibrated)
         }
-        false = sum(1 - chances.get(name, support) for name, support in stated.items())
-        return false + sum(chance for name, chance in chances.items() if name not in stated)
 
     @property
     def note(self) -> str | None:
@@ -57,6 +65,7 @@ class Verification:
             "findings": self.findings,
             "omitted": self.omitted,
             "expected_errors": self.expected_errors,
+            "expected_misses": self.expected_misses,
             "note": self.note,
         }
 

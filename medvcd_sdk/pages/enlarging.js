@@ -1,6 +1,6 @@
 // A click on a picture fills the window with it. A click there goes closer, and back.
 const zoom = document.body.appendChild(Object.assign(document.createElement("dialog"), { id: "zoom" }));
-zoom.innerHTML = "<img alt='The image, enlarged'><button autofocus>Close</button>";
+zoom.innerHTML = "<img alt='The image, enlarged'><button>Close</button>";
 zoom.lastChild.onclick = () => zoom.close();
 zoom.firstChild.onclick = (event) => {
   if (!zoom.classList.toggle("closer")) return;

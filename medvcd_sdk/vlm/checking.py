@@ -95,9 +95,11 @@ class Checker:
     def check_model(self, model: Any) -> None:
         """Refuse a model that has other weights than the calibration's own."""
         if not has_weights(model, self.calibration.weights_sample):
+            needed = witness_that_needs_the_model(self.calibration)
             raise OptionError(
                 "This calibration was made for another model. Load the same checkpoint, with the "
                 "same `lora` and `bits`, or run `medvcd calibrate` for this one."
+                + ("" if needed else " To only verify reports, it needs no model.")
             )
 
     def chances(self, images: Sequence[Image.Image]) -> list[dict[str, float]]:

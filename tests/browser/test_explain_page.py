@@ -23,8 +23,9 @@ STEERED = f"There is a right effusion. No fracture is seen.{FILLER} So it ends s
 def saying(evidence, text, vetoed=()):
     tokens = [f" {word}" for word in text.split()]
     claims = [
-        replace(claim, support=0.5, calibrated=True, doubtful="effusion" in claim.text)
+        replace(claim, support=0.5, calibrated=True, doubtful=doubted, passed=not doubted)
         for claim in find_claims(text)
+        for doubted in ["effusion" in claim.text]
     ]
     answer = replace(
         evidence.answer,
@@ -67,7 +68,22 @@ def test_doubts_vetoes_and_differences_come_first(found, open_page, tmp_path):
     assert "the check did not confirm it" in steered.locator(".doubtful").inner_text()
     assert "pneumothorax (possible)" in steered.locator(".withheld").inner_text()
     assert "fracture (absent)" in steered.locator(".passed").inner_text()
-    assert steered.locator("mark").last.bounding_box()["y"] < 400
+    assert page.locator("#apart b").all_inner_texts() == ["left effusion", "right effusion"]
+    assert steered.locator("mark").last.bounding_box()["y"] < 844
+
+
+def test_a_phone_opens_with_the_image_and_a_statement_leads_to_its_map(found, open_page, tmp_path):
+    page = open_page(found.save(tmp_path / "page.html"), width=390)
+    tokens, (image, apart) = ready(page), (page.locator(p) for p in ("#seen img", "#apart b"))
+    assert image.bounding_box()["y"] < apart.last.bounding_box()["y"] < 800
+    image.click()
+    assert page.locator("#zoom[open] img").bounding_box()["width"] == 390
+    page.click("#zoom img")
+    assert page.locator("#zoom img").bounding_box()["width"] > 900
+    page.click("#zoom button")
+    apart.last.click()
+    assert page.inner_text("#chosen").startswith('Med-VCD: " effusion."')
+    assert 0 < tokens.nth(4).bounding_box()["y"] < page.locator("#heat").bounding_box()["y"] < 844
 
 
 def test_a_token_draws_its_own_map(found, open_page, tmp_path):

@@ -101,6 +101,25 @@ def test_paging_reaches_every_item_once(open_page, report):
     assert listed(page) == [str(n) for n in range(2, 60, 4)]
 
 
+def test_after_back_the_list_matches_its_filters(open_page, report):
+    page = open_page(report)
+    page.select_option("#arm", label="plain")
+    page.select_option("#result", label="Wrong")
+    page.get_by_label("Category").select_option(label="symptom")
+    page.click("figcaption a")
+    page.go_back()
+    assert page.input_value("#result") == "Wrong" and listed(page) == ["2", "6", "10", "14", "18"]
+
+
+def test_it_links_its_tables_and_explains_its_columns(open_page, report):
+    page = open_page(report)
+    links = page.locator("nav a:not([href^='#'])").all_inner_texts()
+    assert {"report.csv", "report.tex"} <= set(links)
+    assert all((report.parent / name).is_file() for name in links)
+    assert "60 items on 60 images" in page.inner_text("h2")
+    assert all(term in page.inner_text("#legend") for term in ("Majority is", "Acc-A,"))
+
+
 def test_users_text_stays_text(open_page, report):
     page = open_page(report)
     assert page.locator("article h3").first.inner_text() == MARKUP

@@ -7,11 +7,12 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from medvcd_sdk.explain.marking import differences, mark
 
 from medvcd_sdk import Answer
-from medvcd_sdk.claims import Claim, Stance
+from medvcd_sdk.claims import Claim, Stance, find_claims
 from medvcd_sdk.explain import explain
+from medvcd_sdk.explain.comparing import differences, only_in
+from medvcd_sdk.pages.marking import mark
 
 REPORT = "There is a mass. No effusion is seen."
 
@@ -61,20 +62,23 @@ def test_marking_keeps_every_letter_and_places_every_veto(text, other, data):
     spans = data.draw(st.lists(st.tuples(places, places).map(sorted), max_size=4))
     gaps = data.draw(st.lists(places, max_size=4))
     claims, vetoed = [claim(text, *span) for span in spans], [claim(text, at, at) for at in gaps]
-    answer = Answer(text, "plain", "end", claims=claims, vetoed=vetoed)
+    vetoed = [replace(each, thing="withheld") for each in vetoed]
     written, flagged, placed = "", set(), []
-    for passage in mark(answer, differences(text, other)[0]).passages:
+    for passage in mark(text, claims, vetoed, differences(text, other)[0]).passages:
         placed += [len(written)] * len(passage.withheld)
         start, written = len(written), written + "".join(run for run, _ in passage.runs)
         flagged |= set() if passage.flagged is None else set(range(start, len(written)))
-    assert (written, placed) == (text, sorted(gaps))
+    assert written == text and len(placed) == len(gaps)
+    for at, gap in zip(placed, sorted(gaps), strict=True):
+        assert at <= gap and " " not in text[at:gap]
+        assert not re.fullmatch(r"\S\S", f" {text}"[at : at + 2])
     assert flagged == {place for span in spans for place in range(*span)}
 
 
 def test_a_repeated_statement_is_listed_once_and_marked_each_time():
     text = "mass, mass, no mass"
     claims = [claim(text, 0, 4, 0.4), claim(text, 6, 10), claim(text, 15, 19, 0.3, Stance.DENIED)]
-    marked = mark(Answer(text, "plain", "end", claims=claims), [])
+    marked = mark(text, claims)
     assert marked.doubtful == claims[1:]
     assert [passage.flagged for passage in marked.passages] == [0, None, 0, None, 1, None]
 
@@ -90,7 +94,7 @@ def test_both_answers_get_the_claims_that_verify_gives(vlm):
     assert found.plain.answer.claims == found.steered.answer.claims == expected
     page = for_clinicians(found)
     assert "Not calibrated, so any of it may be false" in page and "To calibrate" in page
-    assert not re.search("Doubtful:|Highlighted|Not doubted", page)
+    assert not re.search("Doubtful:|Highlighted|Passed|`", page)
     assert "The two answers have the same words" in page
     assert "Findings need a calibration" in page and "not the chance that one is true" in page
     assert not re.search(r"VATS|\bnats?\b|token|attention|probability", page, re.IGNORECASE)
@@ -110,3 +114,44 @@ def test_a_sentence_that_was_not_checked_is_neither_doubted_nor_passed(explanati
     page = for_clinicians(replace(explanation, plain=replace(plain, attention=None)))
     assert "Doubtful: 1 of 1 statement. Part of it is not checked." in page
     assert "support 0.49" in page and page.count("Kein Erguss") == 1
+
+
+def answer_of(text, **fields):
+    return Answer(text, "plain", "end", claims=[replace(c, **fields) for c in find_claims(text)])
+
+
+def test_what_only_one_answer_says_goes_by_findings_and_not_by_words():
+    one = answer_of("Pacemaker. No pneumothorax. The heart is enlarged. Left effusion. A mass.")
+    other = answer_of("Cardiomegaly. There is a mass. Right effusion.")
+    assert [c.label for c in only_in(one, other)] == ["Left effusion", "pneumothorax", "Pacemaker"]
+    assert [c.label for c in only_in(other, one)] == ["Right effusion"]
+
+
+def test_long_answers_that_differ_all_over_are_listed_and_not_underlined(explanation):
+    texts = ("There is a mass in the liver. " * 8, "No fracture was seen on this film. " * 8)
+    plain, steered = (replace(explanation.plain, answer=answer_of(each)) for each in texts)
+    shown = replace(explanation, plain=replace(plain, attention=None), steered=steered)
+    page = for_clinicians(shown)
+    assert "<u>" not in shown.html() and "only ranks them" not in page.partition("How far")[0]
+    assert (
+        page.index("What the model saw") < page.index("fracture (absent)") < page.index("No frac")
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Left and right effusions.",
+        "An effusion is seen on the left. One more effusion on the right.",
+    ],
+)
+def test_each_side_is_its_own_statement_and_is_named(text):
+    marked = mark(text, answer_of(text, calibrated=True, passed=True).claims)
+    assert [each.label.rstrip("s") for each in marked.passed] == ["left effusion", "right effusion"]
+
+
+def test_nothing_is_both_withheld_and_said_or_both_uncertain_and_passed():
+    said = answer_of("Two dogs.", calibrated=True, support=0.4).claims
+    marked = mark("Two dogs.", said, find_claims("A dog and a cat."))
+    assert [each.thing for each in marked.withheld] == ["cat"]
+    assert (marked.uncertain, marked.passed) == (said, [])

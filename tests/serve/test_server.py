@@ -176,6 +176,38 @@ def test_a_grounded_answer_brings_its_claims(chat, asking, vlm):
         ]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_claims_can_come_in_the_content(chat, asking, stream):
+    question, method = asking("Why?", picture()), {"method": "medvcd-grounded"}
+    usual = chat(question, extra_body=method)
+    reply = chat(question, stream=stream, extra_body=method | {"medvcd_in_content": True})
+    assert json.loads(text_of(reply)) == {"text": text_of(usual), **usual.medvcd}
+
+
+def test_verify_checks_one_pair_within_the_limits(server, asking, vlm):
+    url = asking("", picture())[0]["content"][0]["image_url"]["url"]
+
+    def verify(**fields):
+        body = {"image": url, "text": f"A mass, says {SECRET}."} | fields
+        return server.client.post("/verify", body=body, cast_to=object)
+
+    expected = vlm.verify_batch([(picture(), f"A mass, says {SECRET}.")])[0]
+    assert verify()["claims"][0]["support"] == pytest.approx(expected.claims[0].support, abs=1e-4)
+    assert verify(image={"url": url}, model="tiny").keys() == expected.to_json().keys()
+    for fields, status in (
+        ({"text": "a" * 10_001}, 413),
+        ({"text": "未见胸腔积液。"}, 400),
+        ({"image": "scan.png"}, 400),
+        ({"stream": True}, 400),
+        ({"model": "another"}, 404),
+    ):
+        with pytest.raises(openai.APIStatusError) as refused:
+            verify(**fields)
+        assert refused.value.status_code == status
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").post("/verify", body={}, cast_to=object)
+
+
 def test_an_abstention_shows_none_of_the_text(chat, asking):
     settings = {"logprobs": True, "stream": True, "extra_body": {"threshold": 0.999}}
     _, text, last = chat(asking("What?", picture()), **settings)

@@ -1,5 +1,6 @@
 """Checks the rows that a folder has no result for, a batch at a time. A bad row fails alone."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -71,7 +72,10 @@ class Checking:
         parts: list[Any] = [FORMAT, version("medvcd-sdk"), synonyms and synonyms.own]
         if checker:
             sources = [each.source for each in checker.calibration.witnesses if each.source]
-            parts += [asdict(checker.calibration), whole_digest(sources)]
+            fitted = json.dumps(
+                asdict(checker.calibration), default=lambda array: content_digest(array.tobytes())
+            )
+            parts += [fitted, whole_digest(sources)]
         if vlm:
             prompt = vlm.text.encode(vlm.text.conversations([Question(card_image(), "?")]))
             parts += [weights_sample(vlm.model), str(vlm.model.dtype), dict(prompt)]

@@ -17,7 +17,8 @@ function filter() {
   const [finding, state] = [$("finding").value, $("state").value];
   const sought = $("search").value.trim().toLowerCase().replace(/\s+/g, " ");
   const inState = STATES[state] ?? ((report) => report.dataset.state === state);
-  return reports.filter((report) =>
+  const ordered = $("order").value ? [...reports].sort((one, other) => other.dataset.misses - one.dataset.misses) : reports;
+  return ordered.filter((report) =>
     (!finding || findingsOf(report).includes(finding)) && report.dataset.words.includes(sought) && inState(report));
 }
 
@@ -67,7 +68,7 @@ function mark(line, answer) {
   if (answer) marks[line.dataset.key] = answer;
   else delete marks[line.dataset.key];
   keepMarks(report, marks);
-  recount([report]);
+  recount(reports.filter((each) => each.dataset.digest === report.dataset.digest));
 }
 
 function recount(changed) {

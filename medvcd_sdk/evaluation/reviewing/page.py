@@ -61,6 +61,7 @@ def _report(row: Row, found: Verification, is_calibrated: bool) -> dict[str, Any
     data = {
         "data-state": state,
         "data-findings": "|".join(sorted(findings | found.omitted.keys())),
+        "data-misses": round(found.expected_misses, 4),
         "data-digest": row.image_digest,
         "data-image": image_cell(pair.image),
         "data-patient": inert(pair.patient),

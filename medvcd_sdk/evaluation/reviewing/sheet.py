@@ -8,7 +8,7 @@ from medvcd_sdk.claims import Verification
 from medvcd_sdk.evaluation.reviewing.checking import Row
 from medvcd_sdk.evaluation.spreadsheets import EXCEL_MARK, write_sheet
 
-_REPORT = ("rank", "id", "image", "expected_errors", "error")
+_REPORT = ("rank", "id", "image", "expected_errors", "expected_misses", "error")
 _CLAIM = ("finding", "verdict", "probability", "support", "stance", "kind", "side", "size")
 _WORDS = ("text", "start", "end")
 
@@ -16,9 +16,11 @@ _WORDS = ("text", "start", "end")
 def write_claims(file: BinaryIO, worklist: Iterable[tuple[Row, Verification]]) -> None:
     """A report with nothing to list has one row, so that none is missing."""
     rows = (
-        (rank, row.pair.id, row.pair.image, errors, row.error, *cells)
+        (rank, row.pair.id, row.pair.image, *expected, row.error, *cells)
         for rank, (row, found) in enumerate(worklist, 1)
-        for errors in [None if row.error else found.expected_errors]
+        for expected in [
+            (None, None) if row.error else (found.expected_errors, found.expected_misses)
+        ]
         for cells in list(_cells(found)) or [()]
     )
     text = io.TextIOWrapper(file, "utf-8", errors="replace", newline="")
