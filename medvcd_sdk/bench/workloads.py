@@ -100,7 +100,9 @@ def decoding_arms(
         arms.append(arm(name, stock, warm_up))
     for suffix, how in ({"": None} | ({COMPILED: compiler} if compiler else {})).items():
         for method in methods:
-            ours = Wrapped(wrapped.unwrapped, method, wrapped.adapter, how, encodings, wrapped.drafts)
+            ours = Wrapped(
+                wrapped.unwrapped, method, wrapped.adapter, how, encodings, wrapped.drafts
+            )
             arms.append(arm(method.name + suffix, ours, warm_up))
     return arms
 

@@ -30,6 +30,10 @@ Bits = Annotated[int | None, option("Model", "8 or 4: quantise the decoder as it
 Lora = Annotated[str | None, option("Model", "A LoRA adapter's folder or Hub id, to apply.")]
 DeviceMap = Annotated[str | None, option("Model", "cpu, cuda:0 or auto.")]
 Compile = Annotated[bool | None, option("Model", "Compile the decoding step.")]
+Draft = Annotated[
+    bool | None, option("Model", "Draft tokens from earlier text, and check several a pass (on).")
+]
+DraftFrom = Annotated[str | None, option("Model", "A table whose `report`s to draft from too.")]
 Processor = Annotated[
     Pairs, option("Model", "NAME=VALUE for the processor or its chat template. Repeatable.")
 ]
@@ -119,14 +123,17 @@ def load_model(given: dict[str, Any], method: "MethodSpec") -> "VLM":
     import_library()
     from transformers.utils.logging import disable_progress_bar
 
+    from medvcd_sdk import evaluation
     from medvcd_sdk.vlm.loading import load
 
     if not sys.stderr.isatty():
         disable_progress_bar()
-    return load(
+    reports = evaluation.read_reports(given["draft_from"]) if given.get("draft_from") else None
+    vlm = load(
         given["model"],
         method,
         compile=bool(given.get("compile")),
+        draft=given.get("draft") is not False,
         dtype=given.get("dtype"),
         bits=given.get("bits"),
         lora=given.get("lora"),
@@ -137,6 +144,9 @@ def load_model(given: dict[str, Any], method: "MethodSpec") -> "VLM":
         synonyms=given.get("synonyms"),
         calibration=given.get("calibration"),
     )
+    if reports:
+        vlm.draft_from(reports)
+    return vlm
 
 
 @contextmanager

@@ -33,6 +33,8 @@ def tune(
     lora: options.Lora = None,
     device_map: options.DeviceMap = None,
     compile: options.Compile = None,
+    draft: options.Draft = None,
+    draft_from: options.DraftFrom = None,
     processor: options.Processor = None,
     model_part: options.Parts = None,
     calibration: options.Calibration = None,

@@ -319,7 +319,9 @@ class SteeredAttention:
             position_bias = for_last_queries(position_bias, visibility.own, self.queries)
         if self.schedule.lets_history_wait:
             query = keep_waiting(now, kept.other, query, self.schedule.room)
-        attend_fused = partial(fused.attend, now, layer, kept, self.schedule.renewals, position_bias, query)
+        attend_fused = partial(
+            fused.attend, now, layer, kept, self.schedule.renewals, position_bias, query
+        )
         unfused = self._unfused[layer.site] or layer.softcap is not None
         if not (unfused or (now.catches_up and self._weighs(now))):
             return attend_fused()

@@ -55,7 +55,9 @@ class _Search:
         branch, needs = None, self.plan.method.needs
         if Need.BRANCH in needs:
             branch = unsteered.read_branch(self.setup, self.plan, call, prompt)
-        start = partial(Decoder, prompt, branch, self.plan.speed.steps(self.plan, call, prompt) or Steps)
+        start = partial(
+            Decoder, prompt, branch, self.plan.speed.steps(self.plan, call, prompt) or Steps
+        )
         if Need.REVIEW in needs:
             return self._reviewed(call, prompt, start)
         with closing(start()) as decoder:

@@ -95,7 +95,9 @@ class SteeredPooling:
         elif Need.HISTORY in self.method.needs:
             raise UnsupportedError(BYPASSED)
         attention = SteeredAttention(self.adapter, self.method, patches, patches, history=history)
-        now = PromptPass(slot=0, length=attention.queries, real=patches, **attention.schedule.next(0))
+        now = PromptPass(
+            slot=0, length=attention.queries, real=patches, **attention.schedule.next(0)
+        )
         queries = query.expand(-1, -1, attention.queries, -1)
         output = attention.attend(now, 0, queries, key, value, patches[:, None, None], **options)[0]
         self.pooled = True

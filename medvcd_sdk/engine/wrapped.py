@@ -28,7 +28,7 @@ from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 from medvcd_sdk.plugin.review import Reviewer
 
 if TYPE_CHECKING:
-    from medvcd_sdk.speed import Compiler, DraftTable, PackedWeights
+    from medvcd_sdk.speed import Compiler, DraftSources, PackedWeights
 
 _speed: Any = find_spec("medvcd_sdk.speed") and import_module("medvcd_sdk.speed")
 
@@ -48,7 +48,7 @@ class Wrapped(nn.Module):
         adapter: Adapter,
         compiler: "Compiler | None" = None,
         encodings: EncodingCache | None = None,
-        drafts: "DraftTable | None" = None,
+        drafts: "DraftSources | None" = None,
         packed: "PackedWeights | None" = None,
     ) -> None:
         super().__init__()
@@ -103,7 +103,11 @@ class Wrapped(nn.Module):
             self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
         needs, encodings, speed = self.method.needs, self.encodings, None
         if needs or self.compiler or encodings is not None:
-            speed = _speed.SpeedUps(self.compiler, self._packed, self.drafts) if _speed else NoSpeedUps()
+            speed = (
+                _speed.SpeedUps(self.compiler, self._packed, self.drafts)
+                if _speed
+                else NoSpeedUps()
+            )
         if encodings is None and needs & {Need.BRANCH, Need.HIDDEN_STATES}:
             encodings = EncodingCache(sys.maxsize)  # This call may read the same pixels again.
         return Setup(self.unwrapped, self.adapter, encodings, speed)
@@ -247,5 +251,5 @@ def wrap(
     if compile and not _speed:
         raise UnsupportedError("compile=True needs medvcd_sdk.speed, which is not installed.")
     compiler = _speed.Compiler() if compile else None
-    drafts = _speed.DraftTable() if draft and _speed else None
+    drafts = _speed.DraftSources() if draft and _speed else None
     return Wrapped(model, chosen, adapter, compiler, drafts=drafts)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from medvcd_sdk.evaluation.datasets.format import DatasetFormat as DatasetFormat
     from medvcd_sdk.evaluation.datasets.format import Entry as Entry
     from medvcd_sdk.evaluation.datasets.reading import read_items as read_items
+    from medvcd_sdk.evaluation.datasets.reading import read_reports as read_reports
     from medvcd_sdk.evaluation.metrics.metric import ClosedMetric as ClosedMetric
     from medvcd_sdk.evaluation.metrics.metric import Figure as Figure
     from medvcd_sdk.evaluation.metrics.metric import OpenMetric as OpenMetric
@@ -26,6 +27,7 @@ _HOMES = {
     "Metrics": "metrics.selection",
     "OpenMetric": "metrics.metric",
     "read_items": "datasets.reading",
+    "read_reports": "datasets.reading",
     "read_run": "runs.folder",
     "run_experiment": "runs.starting",
     "score": "scoring",

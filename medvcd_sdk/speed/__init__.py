@@ -16,37 +16,41 @@ from medvcd_sdk.speed import eligibility
 from medvcd_sdk.speed.compiler import Compiler
 from medvcd_sdk.speed.growing import GrowingSteps
 from medvcd_sdk.speed.layers import quicken_layers, without_cudnn_attention
-from medvcd_sdk.speed.ngrams import DraftTable
+from medvcd_sdk.speed.ngrams import DraftSources
 from medvcd_sdk.speed.speculation import SpeculativeSteps
 from medvcd_sdk.speed.static import StaticSteps
 from medvcd_sdk.speed.tower import quicken_tower
 from medvcd_sdk.speed.weights import PackedWeights
 
-__all__ = ["Compiler", "DraftTable", "PackedWeights", "SpeedUps"]
+__all__ = ["Compiler", "DraftSources", "PackedWeights", "SpeedUps"]
 
 
 class SpeedUps(NoSpeedUps):
     """Quicker forms of some layers, and a cache that is written in place. With a compiler the
-    steps are compiled, and with a table tokens are drafted."""
+    steps are compiled, and with sources tokens are drafted."""
 
     def __init__(
-        self, compiler: Compiler | None, weights: PackedWeights, table: DraftTable | None
+        self, compiler: Compiler | None, weights: PackedWeights, sources: DraftSources | None
     ) -> None:
         self.compiles = compiler is not None
-        self._compiler, self._weights, self._table = compiler, weights, table
+        self._compiler, self._weights, self._sources = compiler, weights, sources
 
     def steps(self, plan: Plan, call: PreparedCall, prompt: Prefilled) -> Callable[..., Any]:
         """The quickest kind that the call allows."""
         compiler, weights = self._compiler, self._weights
-        if self._table is not None and plan.drafts and eligibility.prompt_allows(call, prompt):
+        if self._sources is not None and plan.drafts and eligibility.prompt_allows(call, prompt):
             texts = eligibility.prompt_texts(plan, prompt)
             returned = bool(call.config.return_dict_in_generate) or plan.given_cache is not None
-            return partial(SpeculativeSteps, compiler, weights, self._table, call, texts, returned)
-        return partial(StaticSteps, compiler, weights) if compiler else partial(GrowingSteps, weights)
+            return partial(
+                SpeculativeSteps, compiler, weights, self._sources, call, texts, returned
+            )
+        return (
+            partial(StaticSteps, compiler, weights) if compiler else partial(GrowingSteps, weights)
+        )
 
     def drafts(self, adapter: Adapter, method: Method, config: Any) -> bool:
         """Only where that gives the tokens that single steps would."""
-        return self._table is not None and eligibility.call_allows(adapter, method, config)
+        return self._sources is not None and eligibility.call_allows(adapter, method, config)
 
     def wants_attention(self, adapter: Adapter) -> bool:
         """In 16 bits on a CPU, the engine's fused call takes a fifth of the time of the model's."""

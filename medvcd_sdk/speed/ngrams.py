@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # For each length of run, how many unseen continuations to allow for. A short run says little.
@@ -71,11 +72,29 @@ def _runs_before(tokens: Sequence[int], place: int) -> list[int]:
     return [hash(tuple(tokens[place - size : place])) for size in _DOUBT if size <= place]
 
 
-class Drafter:
-    """Drafts for one call, from its prompts and from `shared`, to which it adds its answers."""
+@dataclass(frozen=True)
+class DraftSources:
+    """The text that a wrapper drafts from, besides each call's prompts."""
 
-    def __init__(self, shared: DraftTable, prompts: Sequence[Sequence[int]]) -> None:
-        self._shared, self._prompts = shared, DraftTable()
+    supplied: DraftTable = field(default_factory=DraftTable)
+    answers: DraftTable = field(default_factory=DraftTable)
+
+    def for_one_call(self) -> "DraftSources":
+        """Sources that neither hold nor keep other calls' answers."""
+        return DraftSources(self.supplied)
+
+    def clear(self) -> None:
+        """Forget all text."""
+        self.supplied.clear()
+        self.answers.clear()
+
+
+class Drafter:
+    """Drafts for one call, from its prompts and from `sources`, to which it adds its answers."""
+
+    def __init__(self, sources: DraftSources, prompts: Sequence[Sequence[int]]) -> None:
+        self._answers, self._prompts = sources.answers, DraftTable()
+        self._tables = [self._answers, self._prompts] + [sources.supplied] * bool(sources.supplied)
         for prompt in dict.fromkeys(map(tuple, prompts)):
             self._prompts.add(prompt)
         self._right = self._expected = 0.0
@@ -85,7 +104,7 @@ class Drafter:
         guess, kept = self._guess(tokens[-LONGEST_RUN - 1 : -1]), 1 - 1 / _TRUST_SPAN
         self._right = self._right * kept + (guess.token == tokens[-1])
         self._expected = self._expected * kept + guess.chance
-        self._shared.add(tokens, start=len(tokens) - 1)
+        self._answers.add(tokens, start=len(tokens) - 1)
 
     def draft(
         self, tokens: Sequence[int], most: int, least_chance: float, ends: Container[int]
@@ -106,4 +125,4 @@ class Drafter:
         return drafted
 
     def _guess(self, tokens: Sequence[int]) -> Guess:
-        return max(self._shared.guess(tokens), self._prompts.guess(tokens))
+        return max(table.guess(tokens) for table in self._tables)

@@ -96,7 +96,10 @@ class PackedSteps(StaticSteps):
         }
         sent = torch.tensor([each for part in parts.values() for each in part], device=self._device)
         laid = dict(zip(parts, sent.split(list(map(len, parts.values()))), strict=True))
-        return laid | {"grid": laid["grid"].view(batch, width), "input_ids": laid["input_ids"][None]}
+        return laid | {
+            "grid": laid["grid"].view(batch, width),
+            "input_ids": laid["input_ids"][None],
+        }
 
     def _per_token(self, packed: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's other arguments. Each token has its row's, and a later position."""

@@ -19,7 +19,7 @@ from medvcd_sdk.engine.tokens import map_tokens
 from medvcd_sdk.hf.loop import Kwargs, PreparedCall, end_tokens
 from medvcd_sdk.plugin.method import Step
 from medvcd_sdk.speed.compiler import Compiler
-from medvcd_sdk.speed.ngrams import LONGEST_RUN, Drafter, DraftTable, Guess
+from medvcd_sdk.speed.ngrams import LONGEST_RUN, Drafter, DraftSources, Guess
 from medvcd_sdk.speed.packing import Feed, PackedSteps
 from medvcd_sdk.speed.static import FIXED_ROWS
 from medvcd_sdk.speed.weights import PackedWeights
@@ -60,7 +60,7 @@ class SpeculativeSteps(PackedSteps):
         self,
         compiler: Compiler | None,
         weights: PackedWeights,
-        table: DraftTable,
+        sources: DraftSources,
         call: PreparedCall,
         prompts: Sequence[list[int]],
         returns_cache: bool,
@@ -70,7 +70,7 @@ class SpeculativeSteps(PackedSteps):
         branched: bool,
     ) -> None:
         super().__init__(compiler, weights, model, cache, branched=branched)
-        self._drafter = Drafter(table, [prompt[-_LONGEST_PROMPT:] for prompt in prompts])
+        self._drafter = Drafter(sources, [prompt[-_LONGEST_PROMPT:] for prompt in prompts])
         self._texts = [_Row(prompt[-LONGEST_RUN:]) for prompt in prompts]
         self._held = list(self._texts)
         """The rows that the cache holds."""

@@ -69,7 +69,9 @@ def compilable_packed_product() -> Any:
     from torch._inductor import lowering, mkldnn_ir
 
     schema = "(Tensor weight, Tensor? bias, Tensor x) -> Tensor"
-    product = torch.library.custom_op("medvcd::product", onednn_product, mutates_args=(), schema=schema)
+    product = torch.library.custom_op(
+        "medvcd::product", onednn_product, mutates_args=(), schema=schema
+    )
     product.register_fake(lambda weight, bias, x: x.new_empty(*x.shape[:-1], len(weight)))
     operator = torch.ops.medvcd.product.default
 

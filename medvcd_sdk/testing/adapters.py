@@ -107,7 +107,7 @@ def _check_drafts(wrapped: Wrapped, prompt: Inputs) -> None:
     expected = run(stepwise, prompt, max_new_tokens=8)
     text = expected.sequences[0].tolist()
     drafting.clear_caches()
-    drafting.drafts.add([*text[:-5], text[-8], *text[-4:]])
+    drafting.drafts.supplied.add([*text[:-5], text[-8], *text[-4:]])
     expect(
         close(run(drafting, prompt, max_new_tokens=8).logits, expected.logits, dtype),
         "drafted tokens get other logits than single steps give them",

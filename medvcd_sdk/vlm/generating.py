@@ -86,8 +86,12 @@ class Generator:
         if on_prompts:
             on_prompts(real_tokens(inputs).sum(1).tolist())
         arguments = inputs | {name: settings[name] for name in settings if name not in _OUR_OWN}
+        wrapped = self.wrapped
+        if seed is not None and wrapped.drafts:  # Other drafts would round its sums differently.
+            wrapped = wrapped.with_method(wrapped.method)
+            wrapped.drafts = wrapped.drafts and wrapped.drafts.for_one_call()
         with _sampling(seed) if settings["do_sample"] else torch.no_grad():
-            output = self.wrapped.generate(**arguments)
+            output = wrapped.generate(**arguments)
         tokens: Tensor = getattr(output, "sequences", output)
         return tokens
 

@@ -55,7 +55,8 @@ def load(
     By default it keeps the checkpoint's precision, on the GPUs or else the CPU. `bits` quantises
     the decoder to 8 or 4 bits, and `lora` names an adapter to put on it. `parts` names weights that
     the checkpoint lacks, such as {"base": folder}. `synonyms` is a file of further names for
-    findings, and `calibration` one from `medvcd calibrate`. `options` are the method's.
+    findings, and `calibration` one from `medvcd calibrate`. `compile` and `draft` are as in `wrap`, and
+    `options` are the method's.
     """
     names = None if synonyms is None else read_synonyms(synonyms)
     fitted = None if calibration is None else read_calibration(calibration)
@@ -103,7 +104,9 @@ def load(
         prompter.unprompted_thought = unprompted_thought(model, prompter)
         chosen = chosen.with_prompter(prompter)
         complete_end_tokens(model.generation_config, prompter)
-    wrapped = wrap(model, chosen, adapter=adapter, compile=compile, draft=draft and cache_bytes != 0)
+    wrapped = wrap(
+        model, chosen, adapter=adapter, compile=compile, draft=draft and cache_bytes != 0
+    )
     kind = DualVLM if dual else VLM
     return kind(wrapped, prompter, Tuned.read(method), cache_bytes, names, fitted)
 

@@ -1,6 +1,7 @@
 """What `load` returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -91,10 +92,22 @@ class VLM:
         return self.wrapped.unwrapped
 
     def clear_caches(self) -> None:
-        """Forget every encoded image and prompt prefix, and the text that tokens are drafted from."""
+        """Forget every encoded image and prompt prefix, and all text that it drafts from."""
         self.wrapped.clear_caches()
         self._encodings.clear()
         self._prefixes.clear()
+
+    def draft_from(self, reports: Iterable[str]) -> None:
+        """Also draft tokens from these texts, such as past reports. That only saves time: the model
+        checks each drafted token, and writes none that it would not have chosen."""
+        if self.wrapped.drafts is None:
+            raise OptionError("This model drafts no tokens. Load it with drafting on.")
+        if isinstance(reports, str | os.PathLike):
+            raise InputError("`draft_from` takes a list of texts. For a table, use `read_reports`.")
+        self.replier()  # Or a change of the weights, noticed later, would clear these too.
+        for report in reports:
+            ids = self.text.ids(report) if str(report).strip() else ()
+            self.wrapped.drafts.supplied.add(ids)
 
     def use_calibration(self, calibration: Calibration) -> None:
         """Load its witnesses, and check claims with it from now on. It brings its own synonyms."""
@@ -219,7 +232,7 @@ class VLM:
         an abstention. A question that cannot be answered fails alone, and its answer's `error`
         says why. `on_text` gets each answer as it is written, and `should_stop` can end any one.
         A study shows `slices` of its `series`, by default as many as fit, up to 8. Other settings
-        go to `generate`, and `seed` fixes its sampling.
+        go to `generate`. A `seed` fixes its sampling, and keeps earlier answers out of its drafts.
         """
         tuned = self.tuned(method)
         threshold = tuned.threshold if threshold is None else threshold

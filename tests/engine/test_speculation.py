@@ -12,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from medvcd_sdk import Method, load, wrap
+from medvcd_sdk.cli.options import load_model
 from medvcd_sdk.engine.forward import SteeredModel
-from medvcd_sdk.errors import NoImageWarning
+from medvcd_sdk.errors import InputError, NoImageWarning, OptionError
+from medvcd_sdk.evaluation import read_reports
 from medvcd_sdk.plugin.registry import make_method
 from medvcd_sdk.speed import layers, ngrams
-from medvcd_sdk.speed.ngrams import Drafter, DraftTable
+from medvcd_sdk.speed.ngrams import Drafter, DraftSources, DraftTable
 from medvcd_sdk.testing.catalogue import tiny_model
 
 MODEL = tiny.llava(num_hidden_layers=2)
@@ -61,7 +63,7 @@ def assert_as_undrafted(wrapped, inputs, wrong=0.0, seed=0, atol=2e-4, **search)
     for row in expected[0].tolist():
         text = [chance.randrange(4, 96) if chance.random() < wrong else token for token in row]
         for _ in range(4):
-            wrapped.drafts.add(text)
+            wrapped.drafts.supplied.add(text)
     found = answer(wrapped, inputs, **search)
     assert found[0].tolist() == expected[0].tolist()
     torch.testing.assert_close(found[1], expected[1], atol=atol, rtol=0)
@@ -109,7 +111,7 @@ def test_a_returned_cache_holds_the_answer_and_no_wrong_draft():
     search = {"max_new_tokens": 20, "return_dict_in_generate": True}
     expected, wrapped = wrap(MODEL, draft=False).generate(**ragged(2), **search), wrap(MODEL)
     for row in expected.sequences.tolist():
-        wrapped.drafts.add([*row[:-6], 5, 6, 7, 8])
+        wrapped.drafts.supplied.add([*row[:-6], 5, 6, 7, 8])
     found = wrapped.generate(**ragged(2), **search)
     for ours, theirs in zip(found.cache.layers, expected.cache.layers, strict=True):
         torch.testing.assert_close(ours.keys, theirs.keys, atol=1e-4, rtol=0)
@@ -120,7 +122,9 @@ def test_one_compiled_graph_serves_drafts_of_any_length(rows, monkeypatch):
     monkeypatch.setattr(layers, "_SMALLEST_WEIGHT", 1)
     wrapped = interpreted(MODEL, draft=True, refresh_every=16, **STRONG)
     assert_as_undrafted(wrapped, ragged(rows), 0.15, eos_token_id=[11, 30] if rows > 1 else [0])
-    traces = [pieces for key, (_, pieces, _) in wrapped.compiler.traces.items() if "width" in key[1]]
+    traces = [
+        pieces for key, (_, pieces, _) in wrapped.compiler.traces.items() if "width" in key[1]
+    ]
     assert [len({piece.graph.code for piece in pieces}) for pieces in traces] == [3]
 
 
@@ -147,7 +151,7 @@ class Counting(Method):
 def test_what_would_not_be_exact_does_not_draft(method, search, passes):
     wrapped = wrap(MODEL, method)
     wrapped.generate(**tiny.prompt(), max_new_tokens=5, **search)
-    assert "PackedPass" not in passes and not len(wrapped.drafts)
+    assert "PackedPass" not in passes and not len(wrapped.drafts.answers)
 
 
 def test_a_window_that_slides_and_a_callers_hook_get_single_steps(passes):
@@ -165,7 +169,7 @@ def test_drafting_stops_while_guesses_miss_and_resumes_when_they_hit():
     table, text = DraftTable(), list(range(200))
     for _ in range(9):
         table.add(text)
-    drafter = Drafter(table, [])
+    drafter = Drafter(DraftSources(table), [])
     assert [guess.token for guess in drafter.draft(text[:9], 3, 0.1, ())] == [9, 10, 11]
     assert [guess.token for guess in drafter.draft(text[:9], 3, 0.1, [11])] == [9, 10]
     for start in range(4):
@@ -178,7 +182,12 @@ def test_drafting_stops_while_guesses_miss_and_resumes_when_they_hit():
 
 def test_a_prompt_is_drafted_from_but_not_kept():
     table = DraftTable()
-    assert Drafter(table, [[4, 5, 6, 7, 8]]).draft([4, 5, 6], 1, 0.1, ())[0].token == 7
+    assert (
+        Drafter(DraftSources(answers=table), [[4, 5, 6, 7, 8]])
+        .draft([4, 5, 6], 1, 0.1, ())[0]
+        .token
+        == 7
+    )
     assert not len(table)
 
 
@@ -193,10 +202,45 @@ def test_the_table_is_bounded_and_drops_the_oldest(monkeypatch):
 def test_earlier_answers_stay_in_the_one_wrapper_until_it_is_cleared(smolvlm_folder):
     vlm = load(smolvlm_folder)
     vlm.ask(tiny.picture(), "Why?", max_new_tokens=6, min_new_tokens=6, method="plain")
-    assert len(vlm.wrapped.drafts)
-    assert not len(pickle.loads(pickle.dumps(vlm)).wrapped.drafts)
-    assert not len(deepcopy(vlm.wrapped).drafts)
+    assert len(vlm.wrapped.drafts.answers)
+    assert not len(pickle.loads(pickle.dumps(vlm)).wrapped.drafts.answers)
+    assert not len(deepcopy(vlm.wrapped).drafts.answers)
     vlm.clear_caches()
-    assert not len(vlm.wrapped.drafts)
+    assert not len(vlm.wrapped.drafts.answers)
     for off in ({"draft": False}, {"cache_bytes": 0}):
         assert deepcopy(load(smolvlm_folder, **off)).wrapped.drafts is None
+
+
+def test_a_seeded_call_drafts_from_supplied_reports_and_from_no_other_call(smolvlm_folder, passes):
+    vlm = load(smolvlm_folder)
+
+    def passes_of(**settings):
+        passes.clear()
+        answer = vlm.ask(tiny.picture(), "Why?", max_new_tokens=24, min_new_tokens=24, **settings)
+        return len(passes), answer
+
+    passes_of(seed=0)  # It reads the prefix, which is then kept.
+    alone, answer = passes_of(seed=0)
+    assert not len(vlm.wrapped.drafts.answers)
+    for _ in range(3):
+        passes_of()
+    assert passes_of()[0] < passes_of(seed=0)[0] == alone
+    vlm.wrapped.drafts.supplied.add(answer.token_ids)
+    assert passes_of(seed=0)[0] < alone
+
+
+def test_reports_are_supplied_from_a_table(smolvlm_folder, tmp_path):
+    table = tmp_path / "past.csv"
+    table.write_text("Image,Report\na.png,No effusion is seen.\nb.png,\n")
+    vlm = load_model({"model": str(smolvlm_folder), "draft_from": str(table)}, "medvcd")
+    *start, last = vlm.text.ids("No effusion is seen.")
+    assert vlm.wrapped.drafts.supplied.guess(start).token == last
+    vlm.clear_caches()
+    assert not len(vlm.wrapped.drafts.supplied)
+    with pytest.raises(InputError, match="list of texts"):
+        vlm.draft_from(str(table))
+    with pytest.raises(OptionError, match="drafting on"):
+        load_model({"model": str(smolvlm_folder), "draft_from": table, "draft": False}, "medvcd")
+    table.write_text("image,words\na.png,No effusion.\n")
+    with pytest.raises(InputError, match="column named report"):
+        read_reports(table)

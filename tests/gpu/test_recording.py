@@ -79,7 +79,10 @@ def test_drafts_of_any_length_share_one_graph(graphs):
     with StandIn():
         wrapped = wrap(tiny.llava().to("cuda:0"), compile=True)
         for row in 3 * expected.sequences.tolist():
-            wrapped.drafts.add([*row[:-20], 5, *row[-19:]])
+            wrapped.drafts.supplied.add([*row[:-20], 5, *row[-19:]])
         found = [logits(wrapped, inputs, max_new_tokens=40) for _ in range(2)]
     torch.testing.assert_close(found, [expected.logits] * 2, atol=1e-4, rtol=0)
-    assert len(graphs) <= 3 and "packed" in next(iter(wrapped.compiler.recordings._kept.values()))._graphs
+    assert (
+        len(graphs) <= 3
+        and "packed" in next(iter(wrapped.compiler.recordings._kept.values()))._graphs
+    )

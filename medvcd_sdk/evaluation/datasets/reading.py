@@ -11,7 +11,7 @@ from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets.format import DatasetFormat
 from medvcd_sdk.evaluation.datasets.hub import folder_of
 from medvcd_sdk.evaluation.datasets.questions import KINDS, Questions, are_telling, unique_ids
-from medvcd_sdk.evaluation.datasets.tables import cell_list, cell_text, column_name
+from medvcd_sdk.evaluation.datasets.tables import Table, cell_list, cell_text, column_name
 from medvcd_sdk.evaluation.items import Item
 
 # For each role, the first of these columns that the file has.
@@ -108,6 +108,16 @@ def read_dataset(
         each["id"] = unique
     items = [Item(**each) for each in fields]
     return DatasetFile(path.name, items, file.format, are_telling(ids))
+
+
+def read_reports(path: str | Path) -> list[str]:
+    """The texts in a table's `report` column, without the blank ones."""
+    table = Table(path, COLUMNS["report"])
+    rows = table.rows
+    column = next((name for name in COLUMNS["report"] if name in table.columns), "")
+    if not column or not (reports := [text for row in rows if (text := row.text(column))]):
+        raise InputError(f"{table.path.name} has no reports. Put them in a column named report.")
+    return reports
 
 
 def value_of(item: Item, column: str) -> str:

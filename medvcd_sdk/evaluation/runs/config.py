@@ -29,7 +29,7 @@ from medvcd_sdk.vlm.messages import read_template, with_paths
 
 MAX_NEW_TOKENS: dict[Kind, int] = {"yes_no": 32, "choice": 32, "open": 256, "report": 512}
 
-_PLACES = ("source", "lora", "calibration", "encoder", "data", "images")
+_PLACES = ("source", "lora", "calibration", "draft_from", "encoder", "data", "images")
 _UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -52,6 +52,9 @@ class Model(_Settings):
     lora: str | None = None
     device_map: str | dict[str, Any] | None = None
     compile: bool = False
+    draft: bool = True
+    draft_from: str | None = None
+    """A table of reports, for `VLM.draft_from`."""
     processor_kwargs: dict[str, Any] = {}
     parts: dict[str, str] = {}
     calibration: str | None = None
@@ -223,8 +226,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
             for key in ("source", "lora", "encoder")
             if key in model
         }
-        if "calibration" in model:
-            model["calibration"] = locate(model["calibration"])
+        model |= {key: locate(model[key]) for key in ("calibration", "draft_from") if key in model}
         if isinstance(parts := model.get("parts"), dict):
             model["parts"] = {name: locate(part, if_there=True) for name, part in parts.items()}
     if isinstance(prompts := settings.get("prompts"), dict):

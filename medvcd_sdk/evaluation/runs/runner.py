@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from medvcd_sdk.errors import StorageError
+from medvcd_sdk.evaluation.datasets.reading import read_reports
 from medvcd_sdk.evaluation.retrieval.asking import check_reads_reports
 from medvcd_sdk.evaluation.runs.config import Model
 from medvcd_sdk.evaluation.runs.earlier import check_comparable
@@ -111,9 +112,12 @@ def _claim_gpu(worker: Worker) -> str | None:
 
 
 def _load(model: Model, plan: Plan, device: str | None, dtype: str | None) -> VLM:
-    settings = model.model_dump(exclude={"name"})
+    settings = model.model_dump(exclude={"name", "draft_from"})
     settings |= {"device_map": model.device_map or device, "dtype": dtype}
+    reports = read_reports(model.draft_from) if model.draft_from else None
     vlm = load(method="plain", **settings)
+    if reports:
+        vlm.draft_from(reports)
     if plan.retriever:
         check_reads_reports(vlm)
     # A trial refuses any method that the model cannot serve before an answer binds the folder,
