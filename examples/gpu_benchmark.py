@@ -46,15 +46,16 @@ wrapped = wrap(model, compile=not rehearsal, draft=False)
 
 # Prompts, their tokens, new tokens, beams and methods.
 WORK = [
+    (1, 607, 1, 1, "medvcd"),
+    (8, 607, 1, 1, "medvcd"),
+    (1, 4000, 1, 1, "medvcd"),
     (1, 607, 160, 1, "medvcd plain"),
     (1, 607, 160, 2, "medvcd"),
     (8, 607, 160, 1, "medvcd"),
     (1, 4000, 160, 1, "medvcd"),
-    (1, 607, 1, 1, "medvcd"),
-    (1, 4000, 1, 1, "medvcd"),
     (1, 607, 32, 1, "medvcd-paper vcd m3id pai dola avisc sid deco vaf vista only"),
 ]
-for rows, length, new_tokens, beams, names in WORK[:1] if rehearsal else WORK:
+for rows, length, new_tokens, beams, names in WORK[3:4] if rehearsal else WORK:
     ids = [1, *[config.image_token_id] * 576, *range(100, 100 + length - 577)]
     inputs = {
         "input_ids": torch.tensor([ids] * rows, device=device),
@@ -64,5 +65,5 @@ for rows, length, new_tokens, beams, names in WORK[:1] if rehearsal else WORK:
     new_tokens = 4 if rehearsal else new_tokens
     arms = decoding_arms(wrapped, inputs, methods, new_tokens=new_tokens, beams=beams)
     title = f"{rows} × ({length} + {new_tokens} tokens), {beams} beam(s)"
-    results = compare(title, arms, model, memory=False)
+    results = compare(title, arms, model, repeats=9 if new_tokens == 1 else 2, memory=False)
     print(table.render(table.machine(model), results), flush=True)

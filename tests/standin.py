@@ -17,7 +17,11 @@ import torch
 from accelerate import dispatch_model
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
@@ -232,8 +236,11 @@ class Graph(TorchDispatchMode):
             self.calls.append((func, args, kwargs or {}, out))
         return out
 
-    def __exit__(self, *error):
-        super().__exit__(*error)
+    def capture_begin(self, *_):
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
         self.on = False
         for tensor, before in reversed(self.overwritten):
             tensor.copy_(before)
@@ -242,7 +249,10 @@ class Graph(TorchDispatchMode):
         return None
 
     def replay(self):
-        with torch._C.DisableTorchFunction():
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, Launches):
+                mode.ops["graph"] += 1
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
             for func, args, kwargs, out in self.calls:
                 new = func(*args, **kwargs)
                 for held, value in zip(tree_leaves(out), tree_leaves(new), strict=True):

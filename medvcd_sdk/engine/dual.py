@@ -56,7 +56,7 @@ class _Steering:
         real = torch.ones_like(visual)
         attention = SteeredAttention(self.adapter, self.method, visual, real)
         slot, length = states.shape[1] - 1, states.shape[1] + attention.queries - 1
-        now = PromptPass(slot=slot, length=length, real=real, **attention.schedule(0))
+        now = PromptPass(slot=slot, length=length, real=real, **attention.schedule.next(0))
         if attention.contrast_row:
             if attention.contrast_row.stop_layer == 0:
                 seen = attention.seen_by_contrast().unsqueeze(-1)

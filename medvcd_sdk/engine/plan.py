@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from medvcd_sdk.engine import refusals, resume
+from medvcd_sdk.engine.attention import SteeredAttention
 from medvcd_sdk.engine.resume import PromptState
 from medvcd_sdk.engine.tokens import keep_tokens, real_tokens
 from medvcd_sdk.errors import NoImageWarning, UnsupportedError
@@ -26,6 +27,10 @@ class NoSpeedUps:
     """The places where a call may be made quicker. This one leaves them as they are."""
 
     compiles = False
+
+    def attention(self, adapter: Adapter, *rest: Any) -> SteeredAttention:
+        """A call's attention, from `SteeredAttention`'s arguments."""
+        return SteeredAttention(adapter, *rest)
 
     def steps(
         self, plan: "Plan", call: PreparedCall, prompt: "Prefilled"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from medvcd_sdk.engine import resume
-from medvcd_sdk.engine.attention import SteeredAttention, spare_room
+from medvcd_sdk.engine.attention import spare_room
 from medvcd_sdk.engine.forward import Ran, SteeredModel
 from medvcd_sdk.engine.passes import PromptPass
 from medvcd_sdk.engine.plan import Plan
@@ -68,7 +68,7 @@ def prefill(
         history = resumed.history if resumed and Need.HISTORY in method.needs else None
         real = real_tokens(plan.inputs)
         visual = plan.visual if method.needs & ATTENTION_NEEDS else None
-        attention = SteeredAttention(adapter, method, visual, real, plan.active, history)
+        attention = plan.speed.attention(adapter, method, visual, real, plan.active, history)
     model = SteeredModel(adapter, method, call.generator, attention, studied)
     read: list[tuple[PromptPass, Ran]] = []
 

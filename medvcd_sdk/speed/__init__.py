@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import DynamicCache, DynamicLayer
 
+from medvcd_sdk.engine.attention import SteeredAttention
 from medvcd_sdk.engine.plan import NoSpeedUps, Plan
 from medvcd_sdk.engine.prefill import Prefilled
 from medvcd_sdk.hf.loop import PreparedCall
@@ -17,6 +18,7 @@ from medvcd_sdk.speed.compiler import Compiler
 from medvcd_sdk.speed.growing import GrowingSteps
 from medvcd_sdk.speed.layers import quicken_layers, without_cudnn_attention
 from medvcd_sdk.speed.ngrams import DraftSources
+from medvcd_sdk.speed.replaying import ReplayedAttention
 from medvcd_sdk.speed.speculation import SpeculativeSteps
 from medvcd_sdk.speed.static import StaticSteps
 from medvcd_sdk.speed.tower import quicken_tower
@@ -34,6 +36,12 @@ class SpeedUps(NoSpeedUps):
     ) -> None:
         self.compiles = compiler is not None
         self._compiler, self._weights, self._sources = compiler, weights, sources
+
+    def attention(self, adapter: Adapter, *rest: Any) -> SteeredAttention:
+        """With a compiler on a GPU, the prompt's layers share a graph."""
+        if self._compiler and adapter.model.device.type == "cuda":
+            return ReplayedAttention(self._compiler.recordings, adapter, *rest)
+        return SteeredAttention(adapter, *rest)
 
     def steps(self, plan: Plan, call: PreparedCall, prompt: Prefilled) -> Callable[..., Any]:
         """The quickest kind that the call allows."""

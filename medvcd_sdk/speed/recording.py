@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from cachetools import LRUCache
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.swaps import Place
 
+Results = TypeVar("Results")
 # Each holds a cache of its own size on the GPU.
 _MOST_KEPT = 4
 _LARGEST_COPIED = 2**20
@@ -26,6 +27,26 @@ class _NoReads(TorchFunctionMode):
         if getattr(func, "__name__", "") in self.READS and args[0].is_cuda:
             raise RuntimeError(f"The step calls `{func.__name__}` on a tensor.")
         return func(*args, **kwargs or {})
+
+
+def _record(
+    work: Callable[[], Results], pool: Any, stream: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, Results]:
+    """The graph of `work`, which is not executed, and the tensors that a replay will fill."""
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool, "thread_local")
+            try:
+                with _NoReads():
+                    return graph, work()
+            finally:
+                graph.capture_end()
+    except RuntimeError as error:
+        raise UnsupportedError(
+            "The decoding step could not be recorded as a CUDA graph, which needs a step that "
+            "does not branch on tensor values. Use compile=False."
+        ) from error
 
 
 class Recording:
@@ -45,22 +66,11 @@ class Recording:
             graph, results = self._graphs[kind]
             graph.replay()
             return results
-        results, start, graph = step(), time.perf_counter(), torch.cuda.CUDAGraph()
+        results, start = step(), time.perf_counter()
+        torch.cuda.empty_cache()  # A graph cannot use the memory that torch has set aside.
         # The graphs take turns, and their results are copied at once, so they can share memory.
         pool = next((other.pool() for other, _ in self._graphs.values()), None)
-        try:
-            with (
-                torch.cuda.device(results[0].device),
-                torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"),
-                _NoReads(),
-            ):
-                self._graphs[kind] = graph, step()  # Recording executes nothing.
-        except RuntimeError as error:
-            self._graphs.pop(kind, None)
-            raise UnsupportedError(
-                "The decoding step could not be recorded as a CUDA graph, which needs a step that "
-                "does not branch on tensor values. Use compile=False."
-            ) from error
+        self._graphs[kind] = _record(step, pool, torch.cuda.Stream(results[0].device))
         self.seconds += time.perf_counter() - start
         return results
 
@@ -74,6 +84,16 @@ class Recordings:
 
     def __init__(self) -> None:
         self._kept: LRUCache[Any, Recording] = LRUCache(_MOST_KEPT)
+        self._last: dict[torch.device, tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]] = {}
+
+    def record_for_one_call(
+        self, work: Callable[[], Results], device: torch.device
+    ) -> tuple[torch.cuda.CUDAGraph, Results]:
+        """A graph in the memory of the last such one, which must be on the same stream for that."""
+        last, stream = self._last.get(device) or (None, torch.cuda.Stream(device))
+        graph, results = _record(work, last and last.pool(), stream)
+        self._last[device] = graph, stream
+        return graph, results
 
     @property
     def seconds(self) -> float:

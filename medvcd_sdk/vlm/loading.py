@@ -55,8 +55,8 @@ def load(
     By default it keeps the checkpoint's precision, on the GPUs or else the CPU. `bits` quantises
     the decoder to 8 or 4 bits, and `lora` names an adapter to put on it. `parts` names weights that
     the checkpoint lacks, such as {"base": folder}. `synonyms` is a file of further names for
-    findings, and `calibration` one from `medvcd calibrate`. `compile` and `draft` are as in `wrap`, and
-    `options` are the method's.
+    findings, and `calibration` one from `medvcd calibrate`. `compile` and `draft` are as in
+    `wrap`, and `options` are the method's.
     """
     names = None if synonyms is None else read_synonyms(synonyms)
     fitted = None if calibration is None else read_calibration(calibration)

@@ -10,6 +10,7 @@ from methods.families import BASELINES, NATIVE, refusal
 
 from medvcd_sdk import Method, wrap
 from medvcd_sdk.errors import UnsupportedError
+from medvcd_sdk.speed import recording
 from medvcd_sdk.testing import check_adapter
 from medvcd_sdk.testing.catalogue import tiny_model
 from medvcd_sdk.testing.probes import run
@@ -95,7 +96,7 @@ def test_a_wrapper_records_once_and_its_calls_leave_each_other_alone(beams, monk
     first = run(wrapped, on_gpu(tiny.prompt(30)), max_new_tokens=10, **search)
     kept = first.cache.layers[0].keys.clone()
     with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "CUDAGraph", lambda: pytest.fail("recorded again"))
+        patch.setattr(recording, "Recording", lambda *_: pytest.fail("recorded again"))
         inputs = on_gpu(tiny.prompt(5, seed=1))
         second = run(wrapped, inputs, max_new_tokens=10, **search)
     plain = wrap(model, refresh_every=4)
