@@ -44,6 +44,8 @@ class Arm:
     """A running total."""
     model: nn.Module | None = None
     """Its own, if it is not the one that is compared."""
+    is_in_process: bool = True
+    """If it is not, its memory is not measured."""
     times: list[tuple[float, Outcome]] = field(default_factory=list)
 
 
@@ -136,10 +138,12 @@ def compare(
             outcome = arm.run()
             arm.times.append((now() - start, outcome))
     peaks = {}
-    for arm in running if memory else ():
+    for arm in (each for each in running if memory and each.is_in_process):
         on_run(f"{work}: memory of {arm.name}")
         peaks[arm.name] = peak_bytes(arm.model or model, arm.run)
-    per_token = {arm.name: median(s / out.tokens for s, out in arm.times) for arm in running}
+    per_token = {
+        arm.name: median(s / max(out.tokens, 1) for s, out in arm.times) for arm in running
+    }
     by_name = {arm.name: arm for arm in running}
     base = min(
         (arm for arm in stock if len(arm.times) == repeats),
@@ -158,13 +162,13 @@ def compare(
             work,
             arm.name,
             seconds=median(seconds for seconds, _ in arm.times),
-            tokens_per_second=1 / per_token[arm.name],
+            tokens_per_second=1 / per_token[arm.name] if arm.times[0][1].tokens else None,
             time_ratio=median(ratios),
             time_ratio_range=(min(ratios), max(ratios)),
             decoding_ratio=median(ratios_after_first) if ratios_after_first else None,
             plain_ratio=median(own_cost) if own_cost else None,
             peak_bytes=peaks.get(arm.name),
-            memory_ratio=peaks[arm.name] / peaks[base.name] if peaks else None,
+            memory_ratio=peaks[arm.name] / peaks[base.name] if arm.name in peaks else None,
             compile_seconds=compiling[arm.name] or None,
             pays_after_tokens=round(compiling[arm.name] / saved) if saved > 0 else None,
         )

@@ -1,9 +1,11 @@
 """The work that is timed. The first arms of each are the bare model's stock `generate`."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, product
 from typing import Any
 
 import psutil
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from medvcd_sdk.bench.measuring import COMPILED, STOCK, Arm, Outcome, now
-from medvcd_sdk.engine.wrapped import Wrapped, wrap
+from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.plugin.method import Method
@@ -20,6 +22,7 @@ from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.model import VLM
 
 REQUEST = "Describe the findings in this image as a radiology report."
+_TRIAL_TOKENS = 16
 _HISTORY = "The earlier study showed clear lungs and a heart of normal size. "
 
 
@@ -107,46 +110,94 @@ def decoding_arms(
     return arms
 
 
-def answering_arms(
-    vlm: VLM, questions: Sequence[Question], methods: Sequence[Method], rows: int, **search: Any
-) -> list[Arm]:
-    """From image files to text, with nothing cached: `generate` on so many `rows` at a time, and
-    `ask_batch`."""
-    replier, stock = vlm.replier("plain"), {"do_sample": False, **search}
-    if stops := replier.stop_strings(search):
+@dataclass(frozen=True)
+class Work:
+    """Questions to answer from their image files."""
+
+    rounds: Sequence[Sequence[Question]]
+    """Those of each run."""
+    rows: int
+    """How many of them stock `generate` takes at once."""
+    search: Mapping[str, Any]
+    earlier: Sequence[Question] = ()
+    """Answered before the first run, and not timed."""
+    trial: Sequence[Question] = ()
+    """For warming up. Without any, the one round is repeated, with the caches emptied."""
+
+    def arm(
+        self,
+        name: str,
+        answer: Callable[..., Outcome],
+        forget: Callable[[], None] = lambda: None,
+        **fields: Any,
+    ) -> Arm:
+        """`answer` takes questions, and any `max_new_tokens`. `forget` empties its caches."""
+        rounds, is_stock = cycle(self.rounds), name.startswith(STOCK)
+        trial = (self.trial or self.rounds[0])[: 1 if is_stock else self.rows]
+
+        def warm_up() -> None:
+            # The second trial is drafted from the first, which takes other code.
+            for _ in range(1 if is_stock else 2):
+                answer(trial, max_new_tokens=min(_TRIAL_TOKENS, self.search["max_new_tokens"]))
+            forget()
+            for start in range(0, 0 if is_stock else len(self.earlier), self.rows):
+                answer(self.earlier[start : start + self.rows])
+
+        def run() -> Outcome:
+            if not self.trial:
+                forget()
+            return answer(next(rounds))
+
+        return Arm(name, run, warm_up, **fields)
+
+
+def stock_arms(vlm: VLM, work: Work) -> list[Arm]:
+    """From image files to text, by `generate` in a loop."""
+    replier, stock = vlm.replier("plain"), {"do_sample": False, **work.search}
+    if stops := replier.stop_strings(dict(work.search)):
         stock |= {"stop_strings": stops, "tokenizer": vlm.prompter.tokenizer}
 
     def loop(model: Any, questions: Sequence[Question], **fewer: Any) -> Outcome:
         tokens = 0
-        for first in range(0, len(questions), rows):
-            turns = vlm.text.conversations(questions[first : first + rows])
-            inputs = _cast(replier.encode(turns, search["max_new_tokens"]), model.dtype)
+        for first in range(0, len(questions), work.rows):
+            turns = vlm.text.conversations(questions[first : first + work.rows])
+            inputs = _cast(replier.encode(turns, stock["max_new_tokens"]), model.dtype)
             start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             for ids in model.generate(**inputs, **stock | fewer)[:, start:].tolist():
                 vlm.text.decode(ids)
                 tokens += len(ids)
         return Outcome(tokens)
 
+    models = stock_models(vlm.model).items()
+    return [work.arm(name, partial(loop, model), model=model) for name, model in models]
+
+
+def with_own_caches(vlm: VLM, *, compiled: bool) -> tuple[VLM, Callable[[], None]]:
+    """A twin that learns nothing from other arms, and what makes it forget its own answers."""
+    twin, sources = VLM(vlm.wrapped.with_method("plain"), vlm.prompter), vlm.wrapped.drafts
+    twin.wrapped.compiler = vlm.wrapped.compiler if compiled else None
+
+    def forget() -> None:
+        twin.wrapped.drafts = None  # So that the supplied reports stay.
+        twin.clear_caches()
+        twin.wrapped.drafts = sources and sources.without_answers()
+
+    forget()
+    return twin, forget
+
+
+def answering_arms(vlm: VLM, work: Work, methods: Sequence[Method]) -> list[Arm]:
+    """From image files to text, by `ask_batch`."""
+
     def ask(asked: VLM, method: Method, questions: Sequence[Question], **fewer: Any) -> Outcome:
-        asked.clear_caches()
-        settings = {"batch_size": max(rows, 8), "on_error": "raise", **search, **fewer}
+        settings = {"batch_size": max(work.rows, 8), "on_error": "raise", **work.search, **fewer}
         answers = asked.ask_batch(questions, method=method, check=False, **settings)
         return Outcome(sum(len(a.token_ids) + (a.stop_reason == "end") for a in answers))
 
-    arms = [
-        Arm(
-            name,
-            partial(loop, model, questions),
-            partial(loop, model, questions[:1], max_new_tokens=3),
-            model=model,
-        )
-        for name, model in stock_models(vlm.model).items()
-    ]
-    compiler, vlms = vlm.wrapped.compiler, {"": VLM(wrap(vlm.wrapped, "plain"), vlm.prompter)}
-    for suffix, asked in (vlms | ({COMPILED: vlm} if compiler else {})).items():
-        for method in methods:
-            run = partial(ask, asked, method)
-            warm_up = partial(run, questions[:rows], max_new_tokens=3)
-            seconds = (lambda: compiler.seconds) if compiler else float
-            arms.append(Arm(method.name + suffix, partial(run, questions), warm_up, seconds))
+    arms, compiler = [], vlm.wrapped.compiler
+    seconds = (lambda: compiler.seconds) if compiler else float
+    for suffix, method in product(["", COMPILED] if compiler else [""], methods):
+        twin, forget = with_own_caches(vlm, compiled=bool(suffix))
+        answer = partial(ask, twin, method)
+        arms.append(work.arm(method.name + suffix, answer, forget, compile_seconds=seconds))
     return arms

@@ -1,10 +1,12 @@
 """`medvcd bench`."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,12 +14,22 @@ from medvcd_sdk.cli import options
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.samples import DEMO_MODEL, demo_image
 
-_WORKS = ("report", "decoding", "question", "dataset")
+if TYPE_CHECKING:
+    from medvcd_sdk.bench.measuring import Arm
+    from medvcd_sdk.bench.workloads import Work
+    from medvcd_sdk.vlm.model import VLM
+
+_INTERFACES = ("run", "verify", "serve")
+_FOR_THE_SERVER = (
+    *("model", "revision", "dtype", "bits", "lora", "device_map", "compile", "draft", "draft_from"),
+    *("processor", "model_part"),
+)
+_WORKS = ("report", "answers", "decoding", "question", "dataset")
 _QUESTION = "Is this an image of the abdomen? Answer yes or no."
 
 
-def _count(help: str) -> Any:
-    return typer.Option(help=help, min=1, rich_help_panel="Work")
+def _count(help: str, least: int = 1) -> Any:
+    return typer.Option(help=help, min=least, rich_help_panel="Work")
 
 
 def bench(
@@ -29,19 +41,31 @@ def bench(
     work: Annotated[
         str,
         typer.Option(
-            help="report: a fixed number of tokens, from the image file. decoding: the same, with "
-            "the image already encoded. question: one yes/no question. dataset: rows of --data.",
+            help="report: a fixed number of tokens, from the image file. answers: the same, each "
+            "to its own end. decoding: a report, with the image already encoded. question: one "
+            "yes/no question. dataset: rows of --data.",
             rich_help_panel="Work",
         ),
     ] = "report",
+    through: Annotated[
+        list[str] | None,
+        options.option("Work", "run, verify or serve: time answers that way too. Repeatable."),
+    ] = None,
+    question: Annotated[str | None, options.option("Work", "For report and answers.")] = None,
     beams: Annotated[list[int] | None, _count("Repeatable. Default: 1.")] = None,
     prompt_tokens: Annotated[int, _count("For decoding: add text up to this length.")] = 350,
-    new_tokens: Annotated[int, _count("Exactly; for questions, at most.")] = 160,
-    batch: Annotated[int, _count("Prompts that stock `generate` takes at once.")] = 1,
+    new_tokens: Annotated[list[int] | None, _count("Repeatable. Default: 160.")] = None,
+    batch: Annotated[list[int] | None, _count("Rows at once. Repeatable. Default: 1.")] = None,
+    after: Annotated[int, _count("Answer so many other --images first.", least=0)] = 0,
     repeats: Annotated[int, _count("Timed runs of each arm.")] = 3,
     memory: Annotated[bool, typer.Option(help="Measure peak memory, in one more run.")] = True,
     data: Annotated[Path | None, options.option("Data", "A dataset file.")] = None,
-    images: Annotated[Path | None, options.option("Data", "Its images' folder.")] = None,
+    images: Annotated[
+        Path | None,
+        options.option(
+            "Data", "Its images' folder. Without --data, each run is on new images from there."
+        ),
+    ] = None,
     limit: Annotated[int, _count("The first rows of --data that have their image.")] = 100,
     as_json: options.AsJson = False,
     revision: options.Revision = None,
@@ -59,6 +83,12 @@ def bench(
     """Time and peak memory on this machine, as ratios to the model's own `generate`."""
     if work not in _WORKS or (work == "dataset") != (data is not None):
         raise OptionError(f"--work is one of {', '.join(_WORKS)}; dataset goes with --data.")
+    if not set(through or ()) <= set(_INTERFACES):
+        raise OptionError(f"--through is one of {', '.join(_INTERFACES)}.")
+    if through and not (work == "answers" and images and not beams):
+        raise OptionError("--through goes with --work answers and --images, and without --beams.")
+    if after and not (work in ("report", "answers") and images):
+        raise OptionError("--after goes with --images, for --work report or answers.")
     given = dict(context.params)
     if not processor and "SmolVLM" in model:
         # Its default of 17 tiles alone is over 1,100 tokens.
@@ -69,39 +99,86 @@ def bench(
     with options.status("Loading the model") as stage, TemporaryDirectory() as folder:
         from medvcd_sdk.bench import table, workloads
         from medvcd_sdk.bench.measuring import compare
-        from medvcd_sdk.vlm.answer import Question
 
         chosen = _methods(methods, with_plain=bool(compile))
-        questions = _rows(data, images, limit) if data else [Question(demo_image(), _QUESTION)]
-        search: dict[str, Any] = {"max_new_tokens": new_tokens}
-        if work == "report":
-            files = _different_images(Path(folder), batch)
-            questions = [Question(file, workloads.REQUEST) for file in files]
-            search |= {"eos_token_id": None, "stop_strings": None}
+        cells = list(product(beams or [1], new_tokens or [160], batch or [1]))
+        works = [_work(given, Path(folder), *cell) for cell in cells]
         vlm = options.load_model(given, "plain")
         chosen = [method.with_prompter(vlm.prompter) for method in chosen]
         results = []
-        for width in beams or [1]:
-            kind = "greedy" if width == 1 else f"{width} beams"
-            if work == "decoding":
-                inputs = workloads.report_prompt(vlm, demo_image(), prompt_tokens, batch)
-                title = f"{batch} × ({inputs['input_ids'].shape[1]} + {new_tokens} tokens)"
-                arms = workloads.decoding_arms(
-                    vlm.wrapped, inputs, chosen, new_tokens=new_tokens, beams=width
+        for (width, tokens, rows), asked in zip(cells, works, strict=True):
+            with ExitStack() as servers:
+                if work == "decoding":
+                    inputs = workloads.report_prompt(vlm, demo_image(), prompt_tokens, rows)
+                    title = f"{rows} × ({inputs['input_ids'].shape[1]} + {tokens} tokens)"
+                    arms = workloads.decoding_arms(
+                        vlm.wrapped, inputs, chosen, new_tokens=tokens, beams=width
+                    )
+                else:
+                    most = "" if work == "report" else "up to "
+                    title = f"{len(asked.rounds[0])} × {most}{tokens} tokens, from the image file"
+                    arms = workloads.stock_arms(vlm, asked)
+                    arms += workloads.answering_arms(vlm, asked, chosen)
+                    arms += [_arm_through(way, vlm, asked, given, servers) for way in through or ()]
+                title += ", greedy" if width == 1 else f", {width} beams"
+                results += compare(
+                    title, arms, vlm.model, repeats=repeats, memory=memory, on_run=stage
                 )
-            else:
-                title = f"{len(questions)} × {work}, from the image file"
-                arms = workloads.answering_arms(
-                    vlm, questions, chosen, batch, **search, num_beams=width
-                )
-            results += compare(
-                f"{title}, {kind}", arms, vlm.model, repeats=repeats, memory=memory, on_run=stage
-            )
     setting = {"model": model, "processor": given["processor"], **table.machine(vlm.model)}
     if as_json:
         print(json.dumps({**setting, "results": list(map(asdict, results))}, indent=2))
     else:
         print(table.render(setting, results))
+
+
+def _work(given: dict[str, Any], scratch: Path, beams: int, tokens: int, rows: int) -> "Work":
+    from medvcd_sdk.bench.workloads import REQUEST, Work
+    from medvcd_sdk.vlm.answer import Question
+
+    search: dict[str, Any] = {"max_new_tokens": tokens, "num_beams": beams}
+    images = given["images"] and Path(given["images"]).expanduser()
+    if given["work"] == "dataset":
+        return Work([_rows(Path(given["data"]), images, given["limit"])], rows, search)
+    if given["work"] == "question":
+        return Work([[Question(demo_image(), _QUESTION)]], rows, search)
+    if given["work"] == "report":
+        search |= {"eos_token_id": None, "stop_strings": None}
+    text, runs = given["question"] or REQUEST, given["repeats"] + given["memory"]
+    if not images:
+        return Work([[Question(f, text) for f in _different_images(scratch, rows)]], rows, search)
+    files = sorted(each for each in images.glob("[!.]*") if each.is_file())
+    if len(files) < (needed := (runs + 1) * rows + given["after"]):
+        raise OptionError(
+            f"Each run needs new images, {needed} in all, and {images} has {len(files)}. Add some, "
+            "or lower --repeats, --batch or --after."
+        )
+    fresh = (Question(file, text) for file in files)
+    trial, *rounds = (list(islice(fresh, rows)) for _ in range(runs + 1))
+    return Work(rounds, rows, search, list(islice(fresh, given["after"])), trial)
+
+
+def _arm_through(
+    way: str, vlm: "VLM", work: "Work", given: dict[str, Any], servers: ExitStack
+) -> "Arm":
+    """Under the first of the methods."""
+    from medvcd_sdk.bench import interfaces
+    from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
+
+    named = given["methods"]
+    method = "medvcd" if named == "all" else write_call(*parse_calls(named)[0])
+    if way == "run":
+        return interfaces.run_arm(vlm, work, given["model"], method)
+    if way == "verify":
+        return interfaces.verify_arm(vlm, work)
+    flags = ["--method", method]
+    for name in _FOR_THE_SERVER:
+        flag, value = name.replace("_", "-"), given[name]
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value:
+            values = value if isinstance(value, list | tuple) else [value]
+            flags += [f"--{flag}={each}" for each in values]
+    return servers.enter_context(interfaces.server_arm(work, flags))
 
 
 def _different_images(folder: Path, count: int) -> list[Path]:

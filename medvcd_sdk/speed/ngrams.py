@@ -79,7 +79,7 @@ class DraftSources:
     supplied: DraftTable = field(default_factory=DraftTable)
     answers: DraftTable = field(default_factory=DraftTable)
 
-    def for_one_call(self) -> "DraftSources":
+    def without_answers(self) -> "DraftSources":
         """Sources that neither hold nor keep other calls' answers."""
         return DraftSources(self.supplied)
 

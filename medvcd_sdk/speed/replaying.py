@@ -3,7 +3,6 @@
 The first selection must go layer by layer, and takes a hundred small kernels in each.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -56,15 +55,18 @@ class ReplayedAttention(SteeredAttention):
         **_: Any,
     ) -> tuple[Tensor, None]:
         """One site's attention, by the graph of an earlier site that is like it."""
-        given = query, key, value, attention_mask, scaling, softcap, position_bias
+        attend = super().attend
         if not (
             isinstance(now, PromptPass)
             and self._treats_layers_alike
             and now.real.numel() <= _MOST_TOKENS
-            and softcap is position_bias is None
+            and softcap is None
+            and position_bias is None
             and not (self.sites[site].cross or torch.is_autocast_enabled("cuda"))
         ):
-            return super().attend(now, site, *given)
+            return attend(
+                now, site, query, key, value, attention_mask, scaling, softcap, position_bias
+            )
         history = self.layers[site].per_key
         inputs, names = [query, key, value, *history.values()], list(history)
         steered = self.method.steers_layer(self.sites[site].layer)
@@ -74,7 +76,7 @@ class ReplayedAttention(SteeredAttention):
             self.layers[site] = Memory(dict(zip(names, held[3:], strict=True)))
             self.fused[site] = Memory()
             own = replace(now, notes=AttentionNotes(visibilities=now.notes.visibilities))
-            output, _ = SteeredAttention.attend(self, own, site, *held[:3], *given[3:])  # type: ignore[call-arg]
+            output, _ = attend(own, site, held[0], held[1], held[2], attention_mask, scaling)
             memories = self.layers[site], self.fused[site], *own.notes.history
             return [{"output": output}, *(s for m in memories for s in (m.per_key, m.other))]
 
@@ -102,11 +104,9 @@ class ReplayedAttention(SteeredAttention):
 
 def _copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """With one kernel for each precision."""
-    pairs = defaultdict(list)
-    for target, source in zip(targets, sources, strict=True):
-        pairs[source.dtype].append((target, source))
-    for group in pairs.values():
-        torch._foreach_copy_(*zip(*group, strict=True))
+    for dtype in {each.dtype for each in sources}:
+        to, of = ([t for t in each if t.dtype == dtype] for each in (targets, sources))
+        torch._foreach_copy_(to, of)
 
 
 def _copies(stores: Stores) -> Stores:

@@ -75,7 +75,7 @@ def compilable_packed_product() -> Any:
     product.register_fake(lambda weight, bias, x: x.new_empty(*x.shape[:-1], len(weight)))
     operator = torch.ops.medvcd.product.default
 
-    @lowering.register_lowering(operator, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+    @lowering.register_lowering(operator, type_promotion_kind=None)
     def _(weight: Any, bias: Any, x: Any) -> Any:
         call = mkldnn_ir.LinearUnary.create(x, weight, bias, "none", [], "")
         return lowering.TensorBox.create(call)  # type: ignore[attr-defined]

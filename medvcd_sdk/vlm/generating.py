@@ -89,7 +89,7 @@ class Generator:
         wrapped = self.wrapped
         if seed is not None and wrapped.drafts:  # Other drafts would round its sums differently.
             wrapped = wrapped.with_method(wrapped.method)
-            wrapped.drafts = wrapped.drafts and wrapped.drafts.for_one_call()
+            wrapped.drafts = wrapped.drafts and wrapped.drafts.without_answers()
         with _sampling(seed) if settings["do_sample"] else torch.no_grad():
             output = wrapped.generate(**arguments)
         tokens: Tensor = getattr(output, "sequences", output)

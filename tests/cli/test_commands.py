@@ -99,6 +99,23 @@ def test_bench_reports_ratios_and_refusals(medvcd, smolvlm_folder):
         assert "greedy" in medvcd(*common, "--work", work, "--no-memory")[1]
 
 
+def test_bench_times_a_grid_on_new_images_through_each_interface(medvcd, smolvlm_folder, tmp_path):
+    for seed in range(5):
+        tiny.picture(seed).save(tmp_path / f"{seed}.png")
+    common = ("bench", "--model", smolvlm_folder, "--work", "answers", "--images", tmp_path)
+    common += ("--repeats", 1, "--no-memory", "--json", "--after", 1, "--new-tokens", 3)
+    results = json.loads(medvcd(*common, "--new-tokens", 1, "--batch", 1, "--batch", 2)[1])[
+        "results"
+    ]
+    assert len({each["work"] for each in results}) == 4
+    ways = ("run", "verify", "serve")
+    results = json.loads(medvcd(*common, *(f"--through={way}" for way in ways))[1])["results"]
+    assert [each["arm"] for each in results if each["time_ratio"]][3:] == [
+        f"medvcd {way}" for way in ways
+    ]
+    assert "7 in all" in medvcd(*common, "--batch", 3)[2]
+
+
 @pytest.mark.real_weights
 def test_the_demo_answers_about_the_scan(medvcd, real_smolvlm):
     code, out, _ = medvcd("demo")

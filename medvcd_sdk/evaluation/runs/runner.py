@@ -35,8 +35,12 @@ def run_plan(
     folder: Path,
     on_progress: Progress | None = None,
     on_retrieval: Progress | None = None,
+    loaded: VLM | None = None,
 ) -> Run:
-    """Make the answers of this worker's share that `folder` lacks, and return the whole run."""
+    """Make the answers of this worker's share that `folder` lacks, and return the whole run.
+
+    `loaded` is the plan's only model, if it is in memory already.
+    """
     worker, on_progress = Worker.from_environment(), on_progress or _quiet
     manifest = plan.manifest()
     with open_run(folder, manifest, worker) as writer:
@@ -63,7 +67,7 @@ def run_plan(
             on_progress(made, total)
             # A run goes on in the precision that it began in, whatever the default is here.
             begun_in = found.manifest["loaded"].get(model.name, {}).get("dtype")
-            vlm = _load(model, plan, device, model.dtype or begun_in)
+            vlm = loaded or _load(model, plan, device, model.dtype or begun_in)
             if model_settings(model) != manifest["settings"]["models"][model.name]:
                 raise StorageError(
                     f"{model.source} has changed since the run began. Restore it, and resume."
