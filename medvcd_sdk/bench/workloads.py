@@ -16,6 +16,7 @@ from medvcd_sdk.bench.measuring import COMPILED, STOCK, Arm, Outcome, now
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.hf.encodings import EncodingCache
+from medvcd_sdk.ops.precision import must_widen
 from medvcd_sdk.plugin.method import Method
 from medvcd_sdk.store import map_tensors
 from medvcd_sdk.vlm.answer import Question
@@ -35,6 +36,8 @@ def stock_models(model: Any) -> dict[str, Any]:
     fits = 8 * sum(weight.numel() for weight in model.parameters()) < free
     if fits and (on_cpu or other != torch.float32) and not getattr(model, "is_quantized", False):
         models.append(deepcopy(model).to(other))
+        # A processor that must widen 16 bits takes several times as long in them.
+        models = [each for each in models if not must_widen(next(each.parameters()))]
     return {f"{STOCK}, {str(each.dtype).removeprefix('torch.')}": each for each in models}
 
 

@@ -100,7 +100,7 @@ def bench(
         from medvcd_sdk.bench import table, workloads
         from medvcd_sdk.bench.measuring import compare
 
-        chosen = _methods(methods, with_plain=bool(compile))
+        chosen = _methods(methods, with_plain=bool(compile) and not after)
         cells = list(product(beams or [1], new_tokens or [160], batch or [1]))
         works = [_work(given, Path(folder), *cell) for cell in cells]
         vlm = options.load_model(given, "plain")

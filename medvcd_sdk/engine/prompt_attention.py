@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from medvcd_sdk.engine.history import History
 from medvcd_sdk.engine.passes import LayerInputs, Visibility, as_bias, as_visible
+from medvcd_sdk.ops.precision import must_widen
 
 # Queries whose weights are written out at once, so that no length × length matrix is held.
 _BLOCK = 128
@@ -84,6 +85,7 @@ def attend_in_blocks(
         layer.key.to(visibility.wide),
         query.new_empty(*query.shape[:4], layer.value.shape[-1]),
     )
+    value = layer.value.float() if must_widen(layer.value) else layer.value
     # The largest block comes first, so that the others fit into the memory that it frees.
     for start in reversed(range(0, count, _BLOCK)):
         block = slice(start, min(start + _BLOCK, count))
@@ -110,6 +112,6 @@ def attend_in_blocks(
             history.to_image[..., own] = on_image.view(weights.shape[:4]).mean(2)
         if steer:
             weights = steer(logits, own).softmax(-1)
-        read = weights.flatten(2, 3).to(output.dtype) @ layer.value[:, :, :reach]
+        read = weights.flatten(2, 3).to(value.dtype) @ value[:, :, :reach]
         output[:, :, :, block] = read.unflatten(2, weights.shape[2:4])
     return output

@@ -12,13 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad, rms_norm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from medvcd_sdk.ops.precision import is_native
+
 _SMALLEST_WEIGHT = 2**16
-_FEW_ROWS = 4
-# The processor's flags that give it 16-bit products of its own, on x86 and on Arm.
-_NATIVE = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-}
+_FEW_ROWS, _MOST_TRANSPOSED = 4, 128
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -27,35 +24,50 @@ def is_plain_linear(module: nn.Module) -> bool:
         type(module) is nn.Linear
         and type(module.weight) is nn.Parameter
         and module.weight.device.type == "cpu"
-        and module.weight.dtype in (torch.float32, *_NATIVE)
+        and module.weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and module.weight.numel() >= _SMALLEST_WEIGHT
-        and getattr(vars(module).get("forward"), "func", product) in (product, onednn_product)
+        and getattr(vars(module).get("forward"), "func", product)
+        in (product, onednn_product, widened_product)
         and type(vars(module).get("forward")) in (partial, type(None))
     )
-
-
-@cache
-def is_native(dtype: torch.dtype) -> bool:
-    """Whether the processor multiplies numbers of this 16-bit type without widening them."""
-    return any(map(torch.cpu.get_capabilities().get, _NATIVE.get(dtype, ())))
 
 
 def product(layer: nn.Linear, x: Tensor) -> Tensor:
     """A linear layer in float32, or in a 16-bit type that the processor must widen."""
     weight, bias, rows = layer.weight, layer.bias, x.reshape(-1, x.shape[-1])
-    count, narrow = len(rows), weight.dtype != torch.float32
-    if count <= (_FEW_ROWS if narrow else 1) or torch.is_autocast_enabled("cpu"):
+    fewest = 1 if weight.dtype == torch.float32 else _FEW_ROWS
+    if len(rows) <= fewest or torch.is_autocast_enabled("cpu"):
         return linear(x, weight, bias)
-    if count <= _FEW_ROWS:
-        result = linear(weight, rows).T.contiguous()  # BLAS then packs the rows, not the weight.
-    elif torch.backends.mkldnn.is_available():
+    return float_product(weight.float(), bias, rows.float()).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+def float_product(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    """A linear layer on (rows, width) in float32, by the quickest library for that shape."""
+    count, bias = len(rows), bias if bias is None else bias.float()
+    if count > _FEW_ROWS and _has_wide_vectors():
         # oneDNN uses an AMD processor's widest vectors, which torch's default BLAS does not. It
         # keeps half a megabyte of code for each shape, so allow eight in each doubling.
-        rows = pad(rows.float(), (0, 0, 0, -count % 2 ** max(0, count.bit_length() - 4)))
-        result = linear(rows.to_mkldnn(), weight.float()).to_dense()[:count]
+        rows = pad(rows, (0, 0, 0, -count % 2 ** max(0, count.bit_length() - 4)))
+        result = linear(rows.to_mkldnn(), weight).to_dense()[:count]
+    elif count <= _MOST_TRANSPOSED:
+        result = linear(weight, rows).T.contiguous()  # BLAS then packs the rows, not the weight.
     else:
-        result = linear(rows.float(), weight.float())
-    return (result if bias is None else result + bias).to(x.dtype).view(*x.shape[:-1], -1)
+        return linear(rows, weight, bias)
+    return result if bias is None else result.add_(bias)
+
+
+@cache
+def _has_wide_vectors() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(
+        torch.cpu.get_capabilities().get("avx512_f")
+    )
+
+
+def widened_product(weight: Tensor, bias: Tensor | None, layer: nn.Linear, x: Tensor) -> Any:
+    """A 16-bit layer, by its packed float32 `weight`. One row gains more from the smaller own."""
+    if x.numel() == x.shape[-1]:
+        return linear(x, layer.weight, layer.bias)
+    return onednn_product(weight, bias, x.float()).to(x.dtype)
 
 
 def onednn_product(weight: Tensor, bias: Tensor | None, x: Tensor, gelu: bool = False) -> Any:

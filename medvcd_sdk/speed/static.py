@@ -315,7 +315,6 @@ class StaticSteps(Steps):
         places, free = zip(*arguments, *((p, {}) for p in self._weights), strict=True)
         parts = nn.ModuleList([self.model.adapter.decoder, self.model.adapter.head])
         linears: list[Any] = list(filter(is_plain_linear, parts.modules()))
-        # The code is traced on the weights as they are, and oneDNN takes either layout.
         packed = {
             id(layer._parameters): weight
             for layer in linears
@@ -325,7 +324,8 @@ class StaticSteps(Steps):
 
         def product(layer: Any, x: Tensor) -> Any:
             if id(layer._parameters) in packed:
-                return compilable_packed_product()(layer.weight, layer.bias, x)
+                bias = None if layer.bias is None else layer.bias.to(layer.weight)
+                return compilable_packed_product()(layer.weight, bias, x.to(layer.weight)).to(x)
             return compilable_product(layer, x, rows=len(self._rows))
 
         def traced(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -339,13 +339,19 @@ class StaticSteps(Steps):
                 return step(in_first_piece)
 
         tensors = [holder[name].detach() for holder, name in places]
+        given = [
+            packed.get(id(holder), tensor) if name == "weight" else tensor
+            for (holder, name), tensor in zip(places, tensors, strict=True)
+        ]
+        # The code is traced on weights of the ordinary layout, and oneDNN takes either.
+        tensors = [
+            own if own.dtype == other.dtype else torch.empty_like(own, dtype=other.dtype)
+            for own, other in zip(tensors, given, strict=True)
+        ]
         few = len(self._rows) <= FEW_SEQUENCES and not packed
         key = self._key([name for _, name in places], kind, few, len(packed))
         runner = compiler.runner(key, traced, tensors, free)
-        weights = [
-            packed.get(id(holder), tensor) if name == "weight" else tensor
-            for (holder, name), tensor in list(zip(places, tensors, strict=True))[len(arguments) :]
-        ]
+        weights = given[len(arguments) :]
         return lambda: runner([holder[name] for (holder, name), _ in arguments] + weights)
 
     def _key(self, *particulars: Any) -> bytes:

@@ -1,6 +1,7 @@
 """A small decoder's weights in oneDNN's layout, kept from call to call.
 
 oneDNN otherwise lays each weight out anew in every pass, which takes as long as the product.
+A 16-bit weight that the processor must widen is kept in float32.
 """
 
 from functools import cache, partial
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from medvcd_sdk.ops.precision import is_native
 from medvcd_sdk.plugin.adapter import Adapter
-from medvcd_sdk.speed.layers import is_native, is_plain_linear, onednn_product
+from medvcd_sdk.speed.layers import is_plain_linear, onednn_product, widened_product
 
 _MOST_BYTES = 2**30
 # Packing costs about as much as it saves in so many passes.
@@ -51,7 +53,10 @@ class PackedWeights:
         """Pack this copy's weights, unless that is done or cannot be, and have it use them."""
         if not self._packed and (layers := _packable(adapter)):
             reorder = torch.ops.mkldnn._reorder_linear_weight
-            weights = [reorder(layer.weight.detach(), _USUAL_ROWS) for layer in layers]
+            weights = [
+                reorder(layer.weight.detach().to(_packed_dtype(layer)), _USUAL_ROWS)
+                for layer in layers
+            ]
             self._packed = _Packed(_stamp(layers), weights)
             _use(layers, weights)
 
@@ -59,7 +64,8 @@ class PackedWeights:
 def packed_weight(layer: nn.Module) -> Tensor | None:
     """The one that a copy's layer has been given, if any."""
     forward: Any = vars(layer).get("forward")
-    return forward.args[0] if getattr(forward, "func", None) is onednn_product else None
+    is_packed = getattr(forward, "func", None) in (onednn_product, widened_product)
+    return forward.args[0] if is_packed else None
 
 
 @cache
@@ -90,11 +96,15 @@ def _packable(adapter: Adapter) -> list[Any]:
     layers = [
         each
         for each in filter(is_plain_linear, modules)
-        if (each.weight.dtype == torch.float32 or is_native(each.weight.dtype))
-        and each.weight.is_contiguous()
+        if each.weight.is_contiguous()
         and each.in_features % 4 == each.weight.storage_offset() % 4 == 0
     ]
-    return layers if sum(each.weight.nbytes for each in layers) <= _MOST_BYTES else []
+    size = sum(each.weight.numel() * _packed_dtype(each).itemsize for each in layers)
+    return layers if size <= _MOST_BYTES else []
+
+
+def _packed_dtype(layer: nn.Linear) -> torch.dtype:
+    return layer.weight.dtype if is_native(layer.weight.dtype) else torch.float32
 
 
 def _stamp(layers: list[Any]) -> list[Any]:
@@ -105,5 +115,8 @@ def _stamp(layers: list[Any]) -> list[Any]:
 
 def _use(layers: list[Any], weights: list[Tensor]) -> None:
     for layer, weight in zip(layers, weights, strict=True):
-        bias = None if layer.bias is None else layer.bias.contiguous()
-        layer.forward = partial(onednn_product, weight, bias)
+        bias = None if layer.bias is None else layer.bias.to(weight.dtype).contiguous()
+        if weight.dtype == layer.weight.dtype:
+            layer.forward = partial(onednn_product, weight, bias)
+        else:
+            layer.forward = partial(widened_product, weight, bias, layer)

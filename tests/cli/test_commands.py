@@ -4,11 +4,13 @@ import sys
 
 import pytest
 import tiny
+import torch
 
 from medvcd_sdk import load
 from medvcd_sdk.cli import main
 from medvcd_sdk.cli.asked import split_arguments
 from medvcd_sdk.errors import InputError
+from medvcd_sdk.ops.precision import is_native
 
 
 @pytest.fixture
@@ -89,11 +91,12 @@ def test_bench_reports_ratios_and_refusals(medvcd, smolvlm_folder):
     common = ("bench", "--model", smolvlm_folder, "--new-tokens", 3, "--repeats", 1)
     results = json.loads(medvcd(*common, "--methods", "medvcd,opera", "--json")[1])["results"]
     *stocks, ours, refused = results
-    assert [each["arm"] for each in stocks] == ["generate, float32", "generate, bfloat16"]
+    precisions = ["float32"] + ["bfloat16"] * is_native(torch.bfloat16)
+    assert [each["arm"] for each in stocks] == [f"generate, {each}" for each in precisions]
     stock = min(stocks, key=lambda each: each["seconds"])
     assert ours["time_ratio"] == pytest.approx(ours["seconds"] / stock["seconds"])
     assert ours["memory_ratio"] == ours["peak_bytes"] / stock["peak_bytes"]
-    assert stocks[0]["peak_bytes"] > stocks[1]["peak_bytes"]
+    assert all(stocks[0]["peak_bytes"] > each["peak_bytes"] for each in stocks[1:])
     assert "beams" in refused["refused"]
     for work in ("question", "decoding"):
         assert "greedy" in medvcd(*common, "--work", work, "--no-memory")[1]
@@ -110,7 +113,7 @@ def test_bench_times_a_grid_on_new_images_through_each_interface(medvcd, smolvlm
     assert len({each["work"] for each in results}) == 4
     ways = ("run", "verify", "serve")
     results = json.loads(medvcd(*common, *(f"--through={way}" for way in ways))[1])["results"]
-    assert [each["arm"] for each in results if each["time_ratio"]][3:] == [
+    assert [each["arm"] for each in results if each["time_ratio"]][-3:] == [
         f"medvcd {way}" for way in ways
     ]
     assert "7 in all" in medvcd(*common, "--batch", 3)[2]

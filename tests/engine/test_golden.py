@@ -30,7 +30,8 @@ METHODS = [
 # Under the default schedule the second selection is made at step 32, and applies from step 33.
 LONG_RECORD, STEPS = RECORD.with_name("golden-long.jsonl"), [0, 16, 32, 33, 39]
 LONG = [
-    *((name, "medvcd") for name in FAMILIES),
+    # The tiny LLaVA-NeXT has a tie in its second selection, which float32 rounding can turn.
+    *((name, "medvcd") for name in FAMILIES if name != "LLaVA-NeXT"),
     *((name, "medvcd-grounded") for name in ("LLaVA", "Qwen2-VL")),
 ]
 

@@ -26,7 +26,7 @@ def test_weights_are_packed_once_and_again_when_they_change(monkeypatch):
     assert packs[0] is packs[1] is not packs[2]
 
 
-@pytest.mark.skipif(not tower.gains(torch.bfloat16), reason="needs AVX-512 with bfloat16")
+@pytest.mark.skipif(not tower.gains(torch.bfloat16), reason="needs oneDNN, and no AMX")
 def test_a_quickened_image_encoder_is_as_precise_as_the_models_own(smolvlm_folder, monkeypatch):
     monkeypatch.setattr(tower, "_FEWEST_PATCHES", 64)
     monkeypatch.setattr(layers, "_SMALLEST_WEIGHT", 1)
@@ -35,7 +35,7 @@ def test_a_quickened_image_encoder_is_as_precise_as_the_models_own(smolvlm_folde
     tower.quicken_tower(quick.wrapped.adapter)
     layer = quick.model.model.vision_model.encoder.layers[0]
     assert {"forward"} <= vars(layer).keys() & vars(layer.mlp).keys()
-    assert hasattr(layer.self_attn, "medvcd_attend")
+    assert hasattr(layer.self_attn, "medvcd_attend") == layers.is_native(torch.bfloat16)
     with torch.no_grad():
         exact, *rounded = (
             torch.stack(each.model.get_image_features(pixels).pooler_output).float()
