@@ -181,8 +181,7 @@ def with_own_caches(vlm: VLM, *, compiled: bool) -> tuple[VLM, Callable[[], None
     twin.wrapped.compiler = vlm.wrapped.compiler if compiled else None
 
     def forget() -> None:
-        twin.wrapped.drafts = None  # So that the supplied reports stay.
-        twin.clear_caches()
+        twin.forget_images()
         twin.wrapped.drafts = sources and sources.without_answers()
 
     forget()

@@ -92,8 +92,12 @@ class VLM:
         return self.wrapped.unwrapped
 
     def clear_caches(self) -> None:
-        """Forget every encoded image and prompt prefix, and all text that it drafts from."""
+        """Forget the images, and all text that tokens are drafted from."""
         self.wrapped.clear_caches()
+        self.forget_images()
+
+    def forget_images(self) -> None:
+        """Forget every encoded image and prompt prefix."""
         self._encodings.clear()
         self._prefixes.clear()
 

@@ -113,7 +113,7 @@ class Checking:
             batch_size=len(batch),
         )
         if self.verifier.vlm:
-            self.verifier.vlm.clear_caches()  # No image comes again.
+            self.verifier.vlm.forget_images()  # No image comes again.
         for (row, images), each in zip(batch, found, strict=True):
             result = Result(each, [self.folder.add_picture(as_jpeg(one, _SIDE)) for one in images])
             if not each.error:
