@@ -20,43 +20,15 @@ extra:
 nav:
   - index.md
   - tutorial.md
-  - validation.md
-  - Ask a model:
-      - api.md
-      - images.md
-      - grounding.md
-      - calibration.md
-      - review.md
-      - claims.md
-      - explain.md
-      - retrieval.md
-  - Load a model:
-      - checkpoints.md
-      - models.md
-      - med-flamingo.md
-      - dual-encoders.md
-  - Deploy:
-      - offline.md
-      - server.md
-      - privacy.md
-      - performance.md
+  - Ask a model: [models.md, asking.md, images.md, explain.md, retrieval.md]
+  - Check reports: [claims.md, review.md]
+  - Calibrate: [calibration.md]
   - Compare methods:
-      - method.md
-      - baselines.md
-      - experiments.md
-      - datasets.md
-      - metrics.md
-      - replies.md
-      - report.md
-      - harnesses.md
-      - results.md
-  - Extend:
-      - plugins.md
-      - architecture.md
-      - contributing.md
-  - Reference:
-      - reference.md
-      - contracts.md
+      [method.md, baselines.md, experiments.md, datasets.md, metrics.md, harnesses.md]
+  - Serve: [server.md, offline.md, privacy.md, performance.md]
+  - Extend: [plugins.md, architecture.md, contributing.md]
+  - Evidence: [results.md, validation.md, supported-models.md]
+  - Reference: [glossary.md, commands.md, reference.md]
 
 validation:
   omitted_files: warn

@@ -32,7 +32,7 @@ _SLOT = re.compile(r"\{(question|options)\}")
 _NAMES_LETTERS = re.compile(r"\b[A-Z] (and|or|nor|&) [A-Z]\b")
 
 
-class Ballot(NamedTuple):
+class ChoicePrompt(NamedTuple):
     """One prompt, and for each choice in turn the replies to it that pick that choice."""
 
     prompt: str
@@ -40,16 +40,16 @@ class Ballot(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Posed:
+class WordedQuestion:
     """A question in the words that a model reads."""
 
     prompt: str
     """What a free reply answers."""
     replies: Sequence[Sequence[str]] = ()
     """For each choice, the replies to `prompt` that pick it."""
-    by_letter: Sequence[Ballot] = ()
+    by_letter: Sequence[ChoicePrompt] = ()
     """The choices as lettered options, in each rotation. One more, the last, may mean none fits."""
-    by_word: Ballot | None = None
+    by_word: ChoicePrompt | None = None
     """The choices, to be answered in their own words."""
 
     def picked(self, reply: str) -> int | None:
@@ -86,7 +86,9 @@ def template_of(prompts: Prompts, kind: Kind) -> Template:
     return [{"role": "system", "content": prompts["system"]}, *messages]
 
 
-def pose(question: str, choices: Choices | None = None, template: str | None = None) -> Posed:
+def pose(
+    question: str, choices: Choices | None = None, template: str | None = None
+) -> WordedQuestion:
     """Word `question` by `template`, or by the default for its kind.
 
     A model favours some letters and, given no way out, picks one however little it fits. So the
@@ -102,10 +104,10 @@ def pose(question: str, choices: Choices | None = None, template: str | None = N
     spelt = [[each] for each in words]
     if not words or "{options}" not in template:
         prompt = _fill(template, question, "")
-        return Posed(prompt, spelt, by_word=Ballot(prompt, spelt) if words else None)
+        return WordedQuestion(prompt, spelt, by_word=ChoicePrompt(prompt, spelt) if words else None)
     if len(words) > len(LETTERS):
         ballot = _in_words(question, words)
-        return Posed(ballot.prompt, spelt, by_word=ballot)
+        return WordedQuestion(ballot.prompt, spelt, by_word=ballot)
 
     stem, listed = _without_list(question, words)
     words = listed or words
@@ -113,13 +115,17 @@ def pose(question: str, choices: Choices | None = None, template: str | None = N
     prompt = _fill(template, question, "") if listed else prompt
     by_word = _in_words(stem, words)
     if len(words) == len(LETTERS) or any(each in {*LETTERS} for each in words):
-        return Posed(prompt, replies, by_word=by_word)  # Letters would run out, or mean two things.
+        return WordedQuestion(
+            prompt, replies, by_word=by_word
+        )  # Letters would run out, or mean two things.
     offered = words + [_NO_FIT] * (_NO_FIT.lower() not in (w.lower().rstrip(".") for w in words))
     if any(map(_NAMES_LETTERS.search, words)):  # "Both A and B" holds in one order alone.
-        return Posed(prompt, replies, [_lettered(template, stem, offered)])
+        return WordedQuestion(prompt, replies, [_lettered(template, stem, offered)])
     rotations = [_lettered(template, stem, offered, first) for first in range(len(offered))]
     # A template of the caller's may hold what the model must be told, and this one would not.
-    return Posed(prompt, replies, rotations, by_word if template == TEMPLATES["choice"] else None)
+    return WordedQuestion(
+        prompt, replies, rotations, by_word if template == TEMPLATES["choice"] else None
+    )
 
 
 def _fill(template: str, question: str, options: str) -> str:
@@ -127,15 +133,15 @@ def _fill(template: str, question: str, options: str) -> str:
     return _SLOT.sub(lambda slot: question if slot[1] == "question" else options, template)
 
 
-def _in_words(question: str, words: list[str]) -> Ballot:
-    return Ballot(_fill(_IN_WORDS, question, ", ".join(words)), [[each] for each in words])
+def _in_words(question: str, words: list[str]) -> ChoicePrompt:
+    return ChoicePrompt(_fill(_IN_WORDS, question, ", ".join(words)), [[each] for each in words])
 
 
-def _lettered(template: str, question: str, words: list[str], first: int = 0) -> Ballot:
+def _lettered(template: str, question: str, words: list[str], first: int = 0) -> ChoicePrompt:
     order = words[first:] + words[:first]
     lines = "".join(f"{letter}. {each}\n" for letter, each in zip(LETTERS, order, strict=False))
     replies = [[LETTERS[(index - first) % len(words)], each] for index, each in enumerate(words)]
-    return Ballot(_fill(template, question, lines), replies)
+    return ChoicePrompt(_fill(template, question, lines), replies)
 
 
 def _without_list(question: str, words: list[str]) -> tuple[str, list[str]]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from medvcd_sdk.bench import measuring, table
-from medvcd_sdk.bench.measuring import Arm, Outcome, compare
+from medvcd_sdk.bench.measuring import RunOutput, TimedArm, compare
 
 
 def test_ratios_pair_the_runs_of_one_round(monkeypatch):
@@ -16,9 +16,9 @@ def test_ratios_pair_the_runs_of_one_round(monkeypatch):
 
         def run():
             clock[0] += next(left)
-            return Outcome(100)
+            return RunOutput(100)
 
-        return Arm(name, run, warm_up=lambda: None)
+        return TimedArm(name, run, warm_up=lambda: None)
 
     arms = [
         arm("generate, float32", 20, 40, 80),

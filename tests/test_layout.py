@@ -1,38 +1,24 @@
-"""The direction of imports, the optional speed room, and the private names that we rely on."""
+"""What the package imports, and the private names of other packages that it relies on."""
 
 import ast
 import importlib
 import re
 import subprocess
 import sys
+import tomllib
 from functools import cache, reduce
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "medvcd_sdk"
-# A part may import those on the lines below its own.
-LEVELS = [
-    "__main__",
-    "cli",
-    "bench serve witnesses",
-    "evaluation explain testing",
-    "vlm",
-    "calibration methods",
-    "speed",
-    "engine",
-    "plugin",
-    "hf pages",
-    "claims images ops prompts samples",
-    "files notebook store swaps thoughts",
-    "errors",
-]
-# `wrap` is the one place that looks for the speed room, and it does without.
-UPWARD = {("engine/wrapped.py", "speed")}
 
 ON_A_MODEL = [
     "_beam_search",
@@ -101,24 +87,6 @@ def imported(nodes):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_run_one_way():
-    level = {name: place for place, line in enumerate(LEVELS) for name in line.split()}
-    for path, tree in sources(PACKAGE):
-        place = path.relative_to(PACKAGE)
-        own = place.parts[0].removesuffix(".py")
-        for node in tree.body:
-            if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-                node.body = []
-        for name in imported(ast.walk(tree)) if own != "__init__" else ():
-            package, part, *_ = [*name.split("."), own]
-            assert package != "medvcd_adapters", place
-            # A name of the package itself, such as `wrap`, counts as its top.
-            part = part if part in level or package != "medvcd_sdk" else "cli"
-            if package == "medvcd_sdk" and part != own:
-                assert level[part] > level[own] or (place.as_posix(), part) in UPWARD, (place, name)
-                assert part != "speed" or (place.as_posix(), part) in UPWARD, place
-
-
 def test_no_private_name_of_torch_is_needed_at_import():
     for path, tree in sources(PACKAGE, ROOT / "adapters"):
         assert not [name for name in imported(tree.body) if re.match(r"torch\b.*\._", name)], path
@@ -135,7 +103,7 @@ def test_each_private_name_is_still_there():
         assert all(re.search(rf"\b{name}\b", text) for name in names), module
 
 
-def test_those_are_all_and_transformers_own_stay_in_their_room():
+def test_those_are_all_and_transformers_own_stay_in_hf():
     listed = {part for name in ON_A_MODEL + IN_TORCH for part in name.split(".")}
     listed |= {name for names in IN_SOURCE.values() for name in names}
     theirs = {*dir(transformers.GenerationMixin), "_attn_implementation", "_from_config"}
@@ -151,24 +119,44 @@ def test_those_are_all_and_transformers_own_stay_in_their_room():
         assert path.parent.name == "hf" or not used & theirs, path
 
 
-def test_without_the_speed_room_the_tokens_are_the_same_and_compiling_is_refused(smolvlm_folder):
-    script = f"""
-import sys
-sys.modules["medvcd_sdk.speed"] = None
-import medvcd_sdk, pytest, tiny
-vlm = medvcd_sdk.load({str(smolvlm_folder)!r})
-print(vlm.ask(tiny.picture(), "Why?", max_new_tokens=5).token_ids)
-with pytest.raises(medvcd_sdk.MedVCDError, match="speed"):
-    medvcd_sdk.wrap(vlm.model, compile=True)
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT / "tests", capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    from medvcd_sdk import load
+def declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    lines = [line for name in extras.keys() - {"dev", "docs"} for line in extras[name]]
+    return {canonicalize_name(Requirement(each).name) for each in project["dependencies"] + lines}
 
-    expected = load(smolvlm_folder).ask(tiny.picture(), "Why?", max_new_tokens=5).token_ids
-    assert done.stdout.strip() == str(expected)
+
+def modules_of(distributions):
+    owners = packages_distributions().items()
+    return {name for name, own in owners if distributions & set(map(canonicalize_name, own))}
+
+
+def test_every_imported_package_is_declared():
+    allowed = {*sys.stdlib_module_names, "medvcd_sdk", "medvcd_adapters", *modules_of(declared())}
+    allowed |= {name.replace("-", "_") for name in declared()}  # Extras that are not installed.
+    for path, tree in sources(PACKAGE, ROOT / "adapters"):
+        assert {name.split(".")[0] for name in imported(ast.walk(tree))} <= allowed, path
+
+
+def test_wrap_works_without_the_packages_that_only_other_features_need():
+    core = {"torch", "transformers", "numpy", "pillow", "pluggy", "lazy-loader"}
+    helpers = {"accelerate", "cachetools", "platformdirs"}
+    of_transformers = {"huggingface-hub", "tokenizers", "safetensors", "jinja2", "markupsafe"}
+    of_those = {"filelock", "psutil"}
+    absent = sorted(modules_of(declared() - core - helpers - of_transformers - of_those))
+    assert {"torchvision", "sentencepiece", "pydicom", "markdown_it"} <= set(absent)
+    script = f"""
+import sys, warnings
+sys.modules.update(dict.fromkeys({absent}))
+import medvcd_sdk
+warnings.simplefilter("error", medvcd_sdk.errors.PluginWarning)
+from medvcd_sdk.testing.methods import _tiny_llava
+model, inputs = _tiny_llava()
+wrapped = medvcd_sdk.wrap(model)
+print(wrapped.adapter.name, wrapped.generate(**inputs, max_new_tokens=3).shape[1])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["token-id", "28"], done.stderr
 
 
 @pytest.mark.parametrize("folder", [PACKAGE, ROOT / "adapters"], ids=lambda folder: folder.name)

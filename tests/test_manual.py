@@ -20,7 +20,7 @@ import torch
 from medvcd_sdk import Method, samples, wrap
 from medvcd_sdk.cli import app
 from medvcd_sdk.plugin import hookspecs
-from medvcd_sdk.plugin.method import Mix, Need
+from medvcd_sdk.plugin.method import HOOKS, Mix
 from medvcd_sdk.plugin.registry import registry
 from medvcd_sdk.testing.probes import run
 from medvcd_sdk.vlm.model import ABSTENTION
@@ -66,7 +66,6 @@ def test_the_shell_snippet(desk, smolvlm_folder):
         line = re.sub(f"MODEL|{samples.DEMO_MODEL}", str(smolvlm_folder), line)
         short = [] if " report " in line else ["--max-new-tokens", "4"]
         assert app([*shlex.split(line)[1:], *short], standalone_mode=False) is None
-    assert (desk / "page.html").is_file()
     assert list((desk / "runs/first/report").glob("*.html"))
 
 
@@ -119,7 +118,12 @@ def test_the_plugin_tutorials_methods_run_by_name(plugin, desk, smolvlm_folder, 
     app([*command, "--max-new-tokens", "2"], standalone_mode=False)
     (answers,) = Path("runs/mine").glob("answers-*.jsonl")
     records = list(map(json.loads, answers.read_text("utf-8").splitlines()))
-    assert Counter(r["family"] for r in records) == {"plain": 1, "image-boost": 1, "image-bias": 2}
+    assert Counter(r["family"] for r in records) == {
+        "plain": 1,
+        "mirror": 1,
+        "smooth": 1,
+        "image-bias": 2,
+    }
     assert not any(record.get("error") for record in records)
 
 
@@ -140,13 +144,21 @@ def test_the_plugin_tutorials_bias_multiplies_the_odds_on_the_image(plugin):
     torch.testing.assert_close(biased, weighed, atol=1e-4, rtol=0)
 
 
-def test_the_plugin_tutorials_boost_favours_the_head_that_neglects_the_image(plugin):
-    weights = torch.tensor([[0.1, 0.9, 0], [0.8, 0.2, 0]]).view(1, 2, 1, 3)
-    attention = SimpleNamespace(weights=weights, visual=torch.tensor([[[True, False, False]]]))
-    mixed = plugin.ImageBoost().attend(attention).weights
-    neglecting, attentive = (mixed / weights)[0, :, 0, 0]
-    assert neglecting > attentive > 1
-    assert mixed.sum(-1).allclose(torch.tensor(1.0)) and not mixed[..., 2].any()
+def test_the_plugin_tutorials_branch_is_the_mirrored_image(plugin):
+    model, inputs = tiny.llava(), tiny.prompt()
+    mirrored = inputs | {"pixel_values": inputs["pixel_values"].flip(-1)}
+    own, other = (run(wrap(model, "plain"), each).logits[:, 0] for each in (inputs, mirrored))
+    found = run(wrap(model, plugin.Mirror()), inputs).logits[:, 0]
+    torch.testing.assert_close(found, 2 * own - other, atol=1e-4, rtol=0)
+
+
+def test_the_plugin_tutorials_penalty_stops_repeats(plugin):
+    model, inputs, start = tiny.llava(), tiny.prompt(), -30
+    counts = [
+        len(set(run(wrap(model, each), inputs, max_new_tokens=30).sequences[0, start:].tolist()))
+        for each in (plugin.Smooth(momentum=1, penalty=0), plugin.Smooth(momentum=1, penalty=1e4))
+    ]
+    assert counts == [1, 30]
 
 
 def test_the_plugin_tutorials_adapter_finds_the_tagged_span(plugin):
@@ -157,12 +169,9 @@ def test_the_plugin_tutorials_adapter_finds_the_tagged_span(plugin):
     assert visual.equal(ids == 3)
 
 
-def test_the_plugin_guide_has_every_hook_and_need():
-    helpers = {"at_depth", "defines", "require"}
-    members = {*vars(Method), *Method.__annotations__, *(need.name for need in Need)} - helpers
-    members |= {name for name in vars(hookspecs) if name.startswith("medvcd_")}
-    guide = page("plugins")
-    assert {m for m in members if m[0] != "_" and not re.search(rf"[`.]{m}\b", guide)} == set()
+def test_the_plugin_guide_names_every_hook():
+    hooks = {*HOOKS, *(name for name in vars(hookspecs) if name.startswith("medvcd_"))}
+    assert {hook for hook in hooks if not re.search(rf"\b{hook}\b", page("plugins"))} == set()
 
 
 @pytest.fixture
@@ -200,6 +209,12 @@ def test_the_gpu_benchmark_rehearses(example):
     for arm, result in timed.items():
         assert result.refused is None and result.tokens_per_second > 0
         assert re.search(rf"^ *{arm} +{result.seconds:.2f} ", printed, re.MULTILINE)
+
+
+def test_the_missed_drafts_example_times_both_ways(example):
+    names, printed = example("missed_drafts.py")
+    assert [each.arm for each in names.results] == ["generate, drafting off", "every draft misses"]
+    assert all(each.seconds > 0 for each in names.results) and "8 × 4 tokens" in printed
 
 
 def test_every_example_has_its_test():

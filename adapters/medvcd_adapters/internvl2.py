@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor, nn
-from torchvision.transforms.functional import normalize, to_tensor
 from transformers import (
     InternVLConfig,
     InternVLForConditionalGeneration,
@@ -124,6 +123,8 @@ class InternVL2Prompter(PlaceholderPrompter):
 
     def tiles(self, image: Image) -> Tensor:
         """The image in the grid of tiles nearest to its shape, then any thumbnail."""
+        from torchvision.transforms.functional import normalize, to_tensor
+
         size = self.size
         columns, rows = get_optimal_tiled_canvas(
             (image.height, image.width), (size, size), 1, self.max_patches

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from sentencepiece import SentencePieceProcessor
 from tokenizers import decoders
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -119,6 +118,8 @@ class SentencePieceTokenizer(SentencePieceBackend):
 
 def read_sentencepiece(checkpoint: Checkpoint, **overrides: Any) -> SentencePieceTokenizer:
     """The tokenizer of a checkpoint with a tokenizer.model. It pads with its end token."""
+    from sentencepiece import SentencePieceProcessor
+
     path = checkpoint.folder("tokenizer.model") / "tokenizer.model"
     try:
         pieces = SentencePieceProcessor(model_file=str(path))

@@ -11,7 +11,7 @@ import numpy as np
 from medvcd_sdk.calibration import read_calibration
 from medvcd_sdk.claims import find_claims
 from medvcd_sdk.evaluation import Metrics, read_run
-from medvcd_sdk.evaluation.calibrating.thresholds import Outcome, least_support
+from medvcd_sdk.evaluation.calibrating.thresholds import HeldOutClaim, least_support
 from medvcd_sdk.evaluation.metrics.statistics import auroc, difference, intervals, ratio
 from medvcd_sdk.evaluation.scoring import score_records
 
@@ -88,7 +88,7 @@ def print_support(records, coded, calibration):
             marked = np.array([getattr(each, verdict) for each in claims])
             print(f"  {verdict}: {(marked & true).sum()} true, {(marked & ~true).sum()} false")
         for risk in (0.05, 0.1, 0.3):
-            print_coverage(list(map(Outcome, images, support, true)), risk)
+            print_coverage(list(map(HeldOutClaim, images, support, true)), risk)
 
 
 def print_coverage(claims, risk):

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from medvcd_sdk import read_image
+from medvcd_sdk.checking.calibrated import make_witness
 from medvcd_sdk.evaluation import read_run
 from medvcd_sdk.evaluation.metrics.objects import read_vocabulary
 from medvcd_sdk.evaluation.metrics.statistics import auroc, difference, intervals
 from medvcd_sdk.plugin.witness import Sample
-from medvcd_sdk.vlm.checking import make_witness
 
 
 def mentions(data, records):

@@ -14,14 +14,14 @@ from tempfile import TemporaryDirectory
 
 import requests
 
-from medvcd_sdk.bench.measuring import Arm, Outcome
+from medvcd_sdk.asking.answer import Question
+from medvcd_sdk.bench.measuring import RunOutput, TimedArm
 from medvcd_sdk.bench.workloads import Work, with_own_caches
 from medvcd_sdk.errors import MedVCDError
 from medvcd_sdk.evaluation.reviewing.steps import verify_table
 from medvcd_sdk.evaluation.runs.config import Experiment
 from medvcd_sdk.evaluation.runs.runner import run_plan
 from medvcd_sdk.evaluation.runs.starting import plan_run
-from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.model import VLM
 
 _REPORT = "The heart is enlarged. There is a small left pleural effusion. No pneumothorax is seen."
@@ -38,11 +38,11 @@ def _as_table(questions: Sequence[Question]) -> Iterator[tuple[Path, Path]]:
         yield table, Path(folder, "out")
 
 
-def run_arm(vlm: VLM, work: Work, source: str, method: str) -> Arm:
+def run_arm(vlm: VLM, work: Work, source: str, method: str) -> TimedArm:
     """`medvcd run` of the model at `source`, from the table to the run's folder."""
     twin, forget = with_own_caches(vlm, compiled=True)
 
-    def answer(questions: Sequence[Question], **fewer: int) -> Outcome:
+    def answer(questions: Sequence[Question], **fewer: int) -> RunOutput:
         with _as_table(questions) as (table, out):
             experiment = Experiment(
                 models=source,
@@ -54,24 +54,26 @@ def run_arm(vlm: VLM, work: Work, source: str, method: str) -> Arm:
                 batch_size=work.rows,
             )
             records = run_plan(plan_run(experiment, out), out, loaded=twin).records
-        return Outcome(sum(len(vlm.text.ids(each.reply)) for each in records if each.reply.strip()))
+        return RunOutput(
+            sum(len(vlm.text.ids(each.reply)) for each in records if each.reply.strip())
+        )
 
     return work.arm("medvcd run", answer, forget)
 
 
-def verify_arm(vlm: VLM, work: Work) -> Arm:
+def verify_arm(vlm: VLM, work: Work) -> TimedArm:
     """`medvcd verify --data` of a short report on each image, from the table to the page."""
 
-    def answer(questions: Sequence[Question], **_: int) -> Outcome:
+    def answer(questions: Sequence[Question], **_: int) -> RunOutput:
         with _as_table(questions) as (table, out):
             verify_table(vlm, table, out=out, batch_size=work.rows)
-        return Outcome(0)
+        return RunOutput(0)
 
     return work.arm("medvcd verify", answer)
 
 
 @contextmanager
-def server_arm(work: Work, options: Sequence[str]) -> Iterator[Arm]:
+def server_arm(work: Work, options: Sequence[str]) -> Iterator[TimedArm]:
     """`medvcd serve` with these options, on loopback. Each row has a client of its own."""
     command = [sys.executable, "-m", "medvcd_sdk", "serve", *options, "--name", "model"]
     command += ["--port", "0", "--batch-size", str(work.rows), "--queue", str(2 * work.rows)]
@@ -90,10 +92,10 @@ def server_arm(work: Work, options: Sequence[str]) -> Iterator[Arm]:
             raise MedVCDError(reply["error"]["message"])
         return int(reply["usage"]["completion_tokens"])
 
-    def answer(questions: Sequence[Question], **fewer: int) -> Outcome:
+    def answer(questions: Sequence[Question], **fewer: int) -> RunOutput:
         most = (dict(work.search) | fewer)["max_new_tokens"]
         with ThreadPoolExecutor(work.rows) as clients:
-            return Outcome(sum(clients.map(chat, questions, [most] * len(questions))))
+            return RunOutput(sum(clients.map(chat, questions, [most] * len(questions))))
 
     env = os.environ | {"MEDVCD_API_KEY": key}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as server:

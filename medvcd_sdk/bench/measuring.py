@@ -23,7 +23,7 @@ STOCK = "generate"
 _CLEARLY = 1.4
 
 
-class Outcome(NamedTuple):
+class RunOutput(NamedTuple):
     """What one run of an arm produced."""
 
     tokens: int
@@ -33,11 +33,11 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Arm:
+class TimedArm:
     """One way of doing the work, and its times so far."""
 
     name: str
-    run: Callable[[], Outcome]
+    run: Callable[[], RunOutput]
     warm_up: Callable[[], object] | None = None
     """Untimed work that comes first; by default, `run`."""
     compile_seconds: Callable[[], float] = float
@@ -46,11 +46,11 @@ class Arm:
     """Its own, if it is not the one that is compared."""
     is_in_process: bool = True
     """If it is not, its memory is not measured."""
-    times: list[tuple[float, Outcome]] = field(default_factory=list)
+    times: list[tuple[float, RunOutput]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Result:
+class Timing:
     """One arm's figures, against the quickest stock arm's."""
 
     work: str
@@ -101,19 +101,19 @@ def peak_bytes(model: nn.Module, run: Callable[[], object]) -> int:
     return weights + int(max(accumulate(changes), default=0))
 
 
-def _ratios(arm: Arm, base: Arm) -> list[float]:
+def _ratios(arm: TimedArm, base: TimedArm) -> list[float]:
     return [mine[0] / theirs[0] for mine, theirs in zip(arm.times, base.times, strict=False)]
 
 
 def compare(
     work: str,
-    arms: Sequence[Arm],
+    arms: Sequence[TimedArm],
     model: nn.Module,
     *,
     repeats: int = 3,
     memory: bool = True,
     on_run: Callable[[str], None] = lambda _: None,
-) -> list[Result]:
+) -> list[Timing]:
     """Each arm against the quickest of the stock arms."""
     refused, compiling = {}, {}
     for arm in arms:
@@ -150,7 +150,7 @@ def compare(
         key=lambda arm: median(seconds for seconds, _ in arm.times),
     )
 
-    def result(arm: Arm) -> Result:
+    def result(arm: TimedArm) -> Timing:
         ratios = _ratios(arm, base)
         plain = by_name.get("plain" + COMPILED * arm.name.endswith(COMPILED))
         own_cost = _ratios(arm, plain) if plain and arm not in stock else None
@@ -158,7 +158,7 @@ def compare(
         decoding = [(mine[1].decoding_seconds, its[1].decoding_seconds) for mine, its in pairs]
         ratios_after_first = [mine / its for mine, its in decoding if mine and its]
         saved = per_token.get(arm.name.removesuffix(COMPILED), 0) - per_token[arm.name]
-        return Result(
+        return Timing(
             work,
             arm.name,
             seconds=median(seconds for seconds, _ in arm.times),
@@ -174,6 +174,6 @@ def compare(
         )
 
     return [
-        Result(work, arm.name, refused[arm.name]) if arm.name in refused else result(arm)
+        Timing(work, arm.name, refused[arm.name]) if arm.name in refused else result(arm)
         for arm in arms
     ]

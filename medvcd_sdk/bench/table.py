@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from medvcd_sdk.bench.measuring import Result
+from medvcd_sdk.bench.measuring import Timing
 
 _COLUMNS = ("seconds", "tokens/s", "time", "range", "decoding", "to plain", "peak MB", "memory")
 
@@ -30,7 +30,7 @@ def _line(name: str, cells: Sequence[str]) -> str:
     return f"  {name:<24}" + "".join(f"{cell:>11}" for cell in cells)
 
 
-def _row(result: Result) -> str:
+def _row(result: Timing) -> str:
     if result.refused or not result.time_ratio_range:
         return f"  {result.arm:<24}refused: {result.refused}"
 
@@ -55,7 +55,7 @@ def _row(result: Result) -> str:
     return line
 
 
-def render(setting: Mapping[str, Any], results: Sequence[Result]) -> str:
+def render(setting: Mapping[str, Any], results: Sequence[Timing]) -> str:
     """A table for each piece of work, under a line that gives the setting."""
     lines = [", ".join(f"{name}: {value}" for name, value in setting.items() if value)]
     for work, group in groupby(results, lambda result: result.work):

@@ -12,14 +12,14 @@ import psutil
 import torch
 from torch import Tensor
 
-from medvcd_sdk.bench.measuring import COMPILED, STOCK, Arm, Outcome, now
+from medvcd_sdk.asking.answer import Question
+from medvcd_sdk.bench.measuring import COMPILED, STOCK, RunOutput, TimedArm, now
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.hf.copying import WeightSharingCopy
 from medvcd_sdk.hf.encodings import EncodingCache
 from medvcd_sdk.ops.precision import must_widen
 from medvcd_sdk.plugin.method import Method
 from medvcd_sdk.store import map_tensors
-from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.model import VLM
 
 REQUEST = "Describe the findings in this image as a radiology report."
@@ -56,7 +56,7 @@ def report_prompt(vlm: VLM, image: Any, tokens: int, rows: int = 1) -> dict[str,
     return encode(max(0, round((tokens - bare) / (longer - bare))), rows)
 
 
-def timed_generate(model: Any, inputs: Mapping[str, Any], **search: Any) -> Outcome:
+def timed_generate(model: Any, inputs: Mapping[str, Any], **search: Any) -> RunOutput:
     """Generate exactly `max_new_tokens`, noting when the first of them came."""
     stamps: list[float] = []
 
@@ -68,7 +68,7 @@ def timed_generate(model: Any, inputs: Mapping[str, Any], **search: Any) -> Outc
     tokens = search["max_new_tokens"]
     fixed = {"do_sample": False, "eos_token_id": None, "logits_processor": [first_token]}
     model.generate(**inputs, **fixed | search)
-    return Outcome(tokens * len(inputs["input_ids"]), now() - stamps[0])
+    return RunOutput(tokens * len(inputs["input_ids"]), now() - stamps[0])
 
 
 def decoding_arms(
@@ -78,18 +78,18 @@ def decoding_arms(
     *,
     new_tokens: int,
     beams: int,
-) -> list[Arm]:
+) -> list[TimedArm]:
     """A fixed number of new tokens. Every arm finds its image encoded, and reads its prompt."""
     encodings = wrapped.encodings = wrapped.encodings or EncodingCache(sys.maxsize)
     compiler = wrapped.compiler
 
-    def arm(name: str, model: Any, warm_up: int = 4) -> Arm:
-        def run(**search: Any) -> Outcome:
+    def arm(name: str, model: Any, warm_up: int = 4) -> TimedArm:
+        def run(**search: Any) -> RunOutput:
             if isinstance(model, Wrapped):
                 model.clear_caches()  # Or each run would be drafted from the one before.
             return timed_generate(model, _cast(inputs, model.dtype), num_beams=beams, **search)
 
-        return Arm(
+        return TimedArm(
             name,
             partial(run, max_new_tokens=new_tokens),
             partial(run, max_new_tokens=warm_up),
@@ -130,10 +130,10 @@ class Work:
     def arm(
         self,
         name: str,
-        answer: Callable[..., Outcome],
+        answer: Callable[..., RunOutput],
         forget: Callable[[], None] = lambda: None,
         **fields: Any,
-    ) -> Arm:
+    ) -> TimedArm:
         """`answer` takes questions, and any `max_new_tokens`. `forget` empties its caches."""
         rounds, is_stock = cycle(self.rounds), name.startswith(STOCK)
         trial = (self.trial or self.rounds[0])[: 1 if is_stock else self.rows]
@@ -146,21 +146,21 @@ class Work:
             for start in range(0, 0 if is_stock else len(self.earlier), self.rows):
                 answer(self.earlier[start : start + self.rows])
 
-        def run() -> Outcome:
+        def run() -> RunOutput:
             if not self.trial:
                 forget()
             return answer(next(rounds))
 
-        return Arm(name, run, warm_up, **fields)
+        return TimedArm(name, run, warm_up, **fields)
 
 
-def stock_arms(vlm: VLM, work: Work) -> list[Arm]:
+def stock_arms(vlm: VLM, work: Work) -> list[TimedArm]:
     """From image files to text, by `generate` in a loop."""
     replier, stock = vlm.replier("plain"), {"do_sample": False, **work.search}
     if stops := replier.stop_strings(dict(work.search)):
         stock |= {"stop_strings": stops, "tokenizer": vlm.prompter.tokenizer}
 
-    def loop(model: Any, questions: Sequence[Question], **fewer: Any) -> Outcome:
+    def loop(model: Any, questions: Sequence[Question], **fewer: Any) -> RunOutput:
         tokens = 0
         for first in range(0, len(questions), work.rows):
             turns = vlm.text.conversations(questions[first : first + work.rows])
@@ -169,7 +169,7 @@ def stock_arms(vlm: VLM, work: Work) -> list[Arm]:
             for ids in model.generate(**inputs, **stock | fewer)[:, start:].tolist():
                 vlm.text.decode(ids)
                 tokens += len(ids)
-        return Outcome(tokens)
+        return RunOutput(tokens)
 
     models = stock_models(vlm.model).items()
     return [work.arm(name, partial(loop, model), model=model) for name, model in models]
@@ -188,13 +188,13 @@ def with_own_caches(vlm: VLM, *, compiled: bool) -> tuple[VLM, Callable[[], None
     return twin, forget
 
 
-def answering_arms(vlm: VLM, work: Work, methods: Sequence[Method]) -> list[Arm]:
+def answering_arms(vlm: VLM, work: Work, methods: Sequence[Method]) -> list[TimedArm]:
     """From image files to text, by `ask_batch`."""
 
-    def ask(asked: VLM, method: Method, questions: Sequence[Question], **fewer: Any) -> Outcome:
+    def ask(asked: VLM, method: Method, questions: Sequence[Question], **fewer: Any) -> RunOutput:
         settings = {"batch_size": max(work.rows, 8), "on_error": "raise", **work.search, **fewer}
         answers = asked.ask_batch(questions, method=method, check=False, **settings)
-        return Outcome(sum(len(a.token_ids) + (a.stop_reason == "end") for a in answers))
+        return RunOutput(sum(len(a.token_ids) + (a.stop_reason == "end") for a in answers))
 
     arms, compiler = [], vlm.wrapped.compiler
     seconds = (lambda: compiler.seconds) if compiler else float

@@ -9,8 +9,6 @@ from html import escape
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
 
-from markdown_it import MarkdownIt
-
 from medvcd_sdk.claims.prose import Block, Prose
 from medvcd_sdk.claims.records import blocks_of_json, blocks_of_table
 from medvcd_sdk.thoughts import CLOSERS, OPENERS
@@ -124,7 +122,9 @@ def _placed(value: Any, finder: _Finder, depth: int = 0) -> Any:
 
 
 @cache
-def _markdown() -> MarkdownIt:
+def _markdown() -> Any:
+    from markdown_it import MarkdownIt
+
     # Reports indent their lines, which is no code. A line like a link's definition is text too.
     parser = MarkdownIt("commonmark", {"maxNesting": 2 * _MOST_NESTING})
     return parser.enable(["table", "strikethrough"]).disable(["code", "reference"])

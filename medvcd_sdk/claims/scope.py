@@ -30,7 +30,7 @@ _MOST_PREDICATES = 8
 
 
 @dataclass(slots=True)
-class Mention:
+class PhraseGroup:
     """A phrase with those that hang on it, as in "opacity in the left lung"."""
 
     phrases: list[Phrase]
@@ -51,14 +51,14 @@ class Mention:
         return self.phrases[-1].end
 
 
-def find_mentions(words: list[Word], phrases: list[Phrase]) -> list[Mention]:
+def find_mentions(words: list[Word], phrases: list[Phrase]) -> list[PhraseGroup]:
     """Group a sentence's phrases, and give each group its stance."""
-    mentions: list[Mention] = []
+    mentions: list[PhraseGroup] = []
     for phrase in phrases:
         if mentions and _hangs_on(words, mentions[-1].end, phrase):
             mentions[-1].phrases.append(phrase)
         else:
-            mentions.append(Mention([phrase]))
+            mentions.append(PhraseGroup([phrase]))
     limits = [*(each.first for each in mentions[1:]), len(words)]
     for mention, limit in zip(mentions, limits, strict=False):
         _read_predicates(words, mention, limit)
@@ -98,7 +98,7 @@ def _names_a_finding(words: list[Word], phrase: Phrase) -> bool:
     return any(terms.is_finding(word.text) for word in words[phrase.first : phrase.end])
 
 
-def _read_predicates(words: list[Word], mention: Mention, limit: int) -> None:
+def _read_predicates(words: list[Word], mention: PhraseGroup, limit: int) -> None:
     """The adjectives that follow, up to the next phrase: "is tortuous and calcified"."""
     stance, linked = Stance.ASSERTED, False
     for index in range(mention.end, limit):
@@ -177,7 +177,7 @@ class _Scope:
         return self.cue != "without" and before.text != "," and not finite
 
 
-def _reach_ahead(words: list[Word], mentions: list[Mention]) -> None:
+def _reach_ahead(words: list[Word], mentions: list[PhraseGroup]) -> None:
     scope, position, listed = _Scope(), 0, _in_a_list(words)
     for mention in mentions:
         for index in range(position, mention.first):
@@ -207,7 +207,7 @@ def _in_a_list(words: list[Word]) -> list[bool]:
 
 
 def _starts_afresh(
-    words: list[Word], lead: list[Word], mention: Mention, scope: _Scope, listed: bool
+    words: list[Word], lead: list[Word], mention: PhraseGroup, scope: _Scope, listed: bool
 ) -> bool:
     """Whether the words that `lead` into a mention open a new statement, and no list's item."""
     links = [index for index, word in enumerate(lead) if word.role == "link"]
@@ -235,9 +235,9 @@ def _only_its_verb_is_denied(lead: list[Word], scope: _Scope) -> bool:
     return bool(cues) and not any(SHOWING.match(word.text) for word in lead[cues[-1] :])
 
 
-def _reach_behind(words: list[Word], mentions: list[Mention]) -> None:
+def _reach_behind(words: list[Word], mentions: list[PhraseGroup]) -> None:
     ending_at = {mention.end: mention for mention in mentions}
-    clause: list[Mention] = []
+    clause: list[PhraseGroup] = []
     for index, word in enumerate(words):
         if mention := ending_at.get(index):
             clause.append(mention)
@@ -259,7 +259,7 @@ def _is_present_tense(words: list[Word]) -> bool:
     return any(word.text.split()[0] in verbs for word in words)
 
 
-def _subjects(words: list[Word], clause: list[Mention]) -> list[Mention]:
+def _subjects(words: list[Word], clause: list[PhraseGroup]) -> list[PhraseGroup]:
     """The mentions that a cue behind them is said of: the last, or the list that it closes."""
     subjects = [clause[-1]]
     verb = words[clause[-1].end].text.split()[0]
@@ -281,7 +281,7 @@ def _subjects(words: list[Word], clause: list[Mention]) -> list[Mention]:
     return subjects
 
 
-def _hedge_alternatives(words: list[Word], mentions: list[Mention]) -> None:
+def _hedge_alternatives(words: list[Word], mentions: list[PhraseGroup]) -> None:
     """Of "atelectasis or pneumonia", neither is asserted."""
     for pair in pairwise(mentions):
         between = {w.text for w in words[pair[0].end : pair[1].first] if w.role != "determiner"}
@@ -294,7 +294,7 @@ def _hedge_alternatives(words: list[Word], mentions: list[Mention]) -> None:
             pair[0].stance = pair[1].stance = Stance.HEDGED
 
 
-def is_taken_for_granted(words: list[Word], mention: Mention, place: int) -> bool:
+def is_taken_for_granted(words: list[Word], mention: PhraseGroup, place: int) -> bool:
     """Whether a denial stops short of the mention's phrase at `place`: "no cause for the mass"."""
     if not place or mention.stance is not Stance.DENIED or not mention.phrases[place].definite:
         return False

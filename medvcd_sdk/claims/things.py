@@ -8,7 +8,7 @@ from medvcd_sdk.claims import terms
 from medvcd_sdk.claims.abstract import is_abstract
 from medvcd_sdk.claims.claim import Kind, Stance
 from medvcd_sdk.claims.phrases import MOST_WORDS, find_phrases, name_start
-from medvcd_sdk.claims.scope import Mention, find_mentions, is_taken_for_granted
+from medvcd_sdk.claims.scope import PhraseGroup, find_mentions, is_taken_for_granted
 from medvcd_sdk.claims.synonyms import Synonyms, meaning
 from medvcd_sdk.claims.words import NOUNS, Word
 
@@ -106,7 +106,7 @@ def organs(words: Sequence[Word], *, clinical: bool = False) -> list[str]:
 
 
 def _things_of(
-    words: list[Word], mention: Mention, topic: list[Word], synonyms: Synonyms
+    words: list[Word], mention: PhraseGroup, topic: list[Word], synonyms: Synonyms
 ) -> list[Thing]:
     """A phrase that only says where a finding is, or what a denial is of, makes no thing."""
     phrases = [words[each.first : each.end] for each in mention.phrases]
@@ -224,7 +224,7 @@ def _is_unknown_kind(word: Word) -> bool:
 
 
 def _give_predicates(
-    words: list[Word], mention: Mention, found: list[Thing], listed: list[Thing]
+    words: list[Word], mention: PhraseGroup, found: list[Thing], listed: list[Thing]
 ) -> list[Thing]:
     """Hand a mention's predicates to its subjects, and return those that still wait for one."""
     own = words[mention.first : mention.phrases[0].end]

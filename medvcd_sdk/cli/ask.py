@@ -15,6 +15,7 @@ _DEMO_METHODS = {"Grounded": "medvcd-grounded", "Plain": "plain", "Med-VCD": "me
 _WORTH_SHOWING = 0.99
 
 
+@options.takes(options.MODEL, options.CALIBRATION, options.SPEED, options.IMAGE)
 def ask(
     context: typer.Context,
     asked: options.Asked,
@@ -34,23 +35,7 @@ def ask(
     system: options.System = None,
     max_new_tokens: options.MaxNewTokens = None,
     generate: options.Generate = None,
-    window: options.Window = None,
-    frame: options.Frame = None,
-    slices: options.Slices = None,
-    series: options.Series = None,
-    overlays: options.Overlays = None,
     allow_blank: options.AllowBlank = False,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    compile: options.Compile = None,
-    draft: options.Draft = None,
-    draft_from: options.DraftFrom = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
     synonyms: options.Synonyms = None,
 ) -> None:
     """Answer a question about one or more images."""
@@ -61,7 +46,7 @@ def ask(
         "template": template,
         "check": check,
         "system": system,
-        "slices": slices,
+        "slices": context.params["slices"],
     } | options.generation(context.params)
     with options.status("Loading the model") as stage:
         vlm = options.load_model(context.params, options.one_method(method))

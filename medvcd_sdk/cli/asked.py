@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from medvcd_sdk.errors import InputError
 
 if TYPE_CHECKING:
-    from medvcd_sdk.vlm.answer import Answer
+    from medvcd_sdk.asking.answer import Answer
 
 _MEDICAL = (".dcm", ".dicom", ".ima", ".nii", ".nii.gz")
 _SUFFIXES = (*_MEDICAL, ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
@@ -41,7 +41,7 @@ def read_asked(given: dict[str, Any]) -> tuple[list[Any], str]:
     A study's series is chosen here, and its slices once a model is there to say how many fit.
     """
     paths, question = split_arguments(given["asked"])
-    from medvcd_sdk.vlm.studies import read_but_studies
+    from medvcd_sdk.asking.studies import read_but_studies
 
     reading = {name: given[name] for name in ("frame", "window", "overlays")}
     return read_but_studies(paths, given.get("series"), given["allow_blank"], **reading), question

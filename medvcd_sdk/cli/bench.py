@@ -15,15 +15,11 @@ from medvcd_sdk.errors import OptionError
 from medvcd_sdk.samples import DEMO_MODEL, demo_image
 
 if TYPE_CHECKING:
-    from medvcd_sdk.bench.measuring import Arm
+    from medvcd_sdk.bench.measuring import TimedArm
     from medvcd_sdk.bench.workloads import Work
     from medvcd_sdk.vlm.model import VLM
 
 _INTERFACES = ("run", "verify", "serve")
-_FOR_THE_SERVER = (
-    *("model", "revision", "dtype", "bits", "lora", "device_map", "compile", "draft", "draft_from"),
-    *("processor", "model_part"),
-)
 _WORKS = ("report", "answers", "decoding", "question", "dataset")
 _QUESTION = "Is this an image of the abdomen? Answer yes or no."
 
@@ -32,6 +28,7 @@ def _count(help: str, least: int = 1) -> Any:
     return typer.Option(help=help, min=least, rich_help_panel="Work")
 
 
+@options.takes(options.MODEL, options.CALIBRATION, options.SPEED)
 def bench(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A Hub id or folder.")] = DEMO_MODEL,
@@ -68,17 +65,6 @@ def bench(
     ] = None,
     limit: Annotated[int, _count("The first rows of --data that have their image.")] = 100,
     as_json: options.AsJson = False,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    compile: options.Compile = None,
-    draft: options.Draft = None,
-    draft_from: options.DraftFrom = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
 ) -> None:
     """Time and peak memory on this machine, as ratios to the model's own `generate`."""
     if work not in _WORKS or (work == "dataset") != (data is not None):
@@ -90,7 +76,7 @@ def bench(
     if after and not (work in ("report", "answers") and images):
         raise OptionError("--after goes with --images, for --work report or answers.")
     given = dict(context.params)
-    if not processor and "SmolVLM" in model:
+    if not given["processor"] and "SmolVLM" in model:
         # Its default of 17 tiles alone is over 1,100 tokens.
         five_tiles = work == "decoding" and prompt_tokens >= 350
         given["processor"] = [
@@ -100,7 +86,7 @@ def bench(
         from medvcd_sdk.bench import table, workloads
         from medvcd_sdk.bench.measuring import compare
 
-        chosen = _methods(methods, with_plain=bool(compile) and not after)
+        chosen = _methods(methods, with_plain=bool(given["compile"]) and not after)
         cells = list(product(beams or [1], new_tokens or [160], batch or [1]))
         works = [_work(given, Path(folder), *cell) for cell in cells]
         vlm = options.load_model(given, "plain")
@@ -132,8 +118,8 @@ def bench(
 
 
 def _work(given: dict[str, Any], scratch: Path, beams: int, tokens: int, rows: int) -> "Work":
+    from medvcd_sdk.asking.answer import Question
     from medvcd_sdk.bench.workloads import REQUEST, Work
-    from medvcd_sdk.vlm.answer import Question
 
     search: dict[str, Any] = {"max_new_tokens": tokens, "num_beams": beams}
     images = given["images"] and Path(given["images"]).expanduser()
@@ -159,7 +145,7 @@ def _work(given: dict[str, Any], scratch: Path, beams: int, tokens: int, rows: i
 
 def _arm_through(
     way: str, vlm: "VLM", work: "Work", given: dict[str, Any], servers: ExitStack
-) -> "Arm":
+) -> "TimedArm":
     """Under the first of the methods."""
     from medvcd_sdk.bench import interfaces
     from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
@@ -171,7 +157,7 @@ def _arm_through(
     if way == "verify":
         return interfaces.verify_arm(vlm, work)
     flags = ["--method", method]
-    for name in _FOR_THE_SERVER:
+    for name in ("model", *options.MODEL, *options.SPEED):
         flag, value = name.replace("_", "-"), given[name]
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
@@ -204,10 +190,10 @@ def _methods(text: str, *, with_plain: bool) -> list[Any]:
 
 
 def _rows(data: Path, images: Path | None, limit: int) -> list[Any]:
+    from medvcd_sdk.asking.answer import Question
     from medvcd_sdk.evaluation.datasets.prompts import write_prompt
     from medvcd_sdk.evaluation.runs.config import Dataset
     from medvcd_sdk.evaluation.runs.selection import select
-    from medvcd_sdk.vlm.answer import Question
 
     dataset = Dataset(data=data, name=data.stem, images=images, skip_missing=True, limit=limit)
     return [Question(list(item.sources), write_prompt(item)) for item in select(dataset).items]

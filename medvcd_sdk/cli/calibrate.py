@@ -10,6 +10,7 @@ from medvcd_sdk.cli.options import option
 from medvcd_sdk.cli.run import progress
 
 
+@options.takes(options.MODEL)
 def calibrate(
     context: typer.Context,
     model: options.Model,
@@ -42,13 +43,6 @@ def calibrate(
     window: options.Window = None,
     batch_size: Annotated[int, option("Decoding", "Images at a time (16).")] = 16,
     max_new_tokens: Annotated[int, option("Decoding", "The most tokens in a report (256).")] = 256,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
 ) -> None:
     """Learn from past images and reports how likely each finding is. Run it again to resume."""
     with options.status("Loading the model"):

@@ -1,7 +1,7 @@
 """`medvcd explain`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,6 +9,7 @@ from medvcd_sdk.cli import options
 from medvcd_sdk.cli.asked import read_asked, say_if_cut
 
 
+@options.takes(options.MODEL, options.CALIBRATION, options.IMAGE)
 def explain(
     context: typer.Context,
     asked: options.Asked,
@@ -20,27 +21,13 @@ def explain(
     system: options.System = None,
     max_new_tokens: options.MaxNewTokens = None,
     generate: options.Generate = None,
-    window: options.Window = None,
-    frame: options.Frame = None,
-    slices: options.Slices = None,
-    series: options.Series = None,
-    overlays: options.Overlays = None,
     allow_blank: options.AllowBlank = False,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
     synonyms: options.Synonyms = None,
 ) -> None:
     """Write a page that marks what to doubt in the plain answer and in a method's."""
     images, question = read_asked(context.params)
-    search: dict[str, Any] = {"system": system, "slices": slices} | options.generation(
-        context.params
-    )
+    search = {"system": system, "slices": context.params["slices"]}
+    search |= options.generation(context.params)
     with options.status("Loading the model") as stage:
         options.import_library()
         from medvcd_sdk.explain import explain

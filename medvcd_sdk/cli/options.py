@@ -4,7 +4,8 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
+from inspect import Parameter, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from medvcd_sdk.vlm.model import VLM
 
 Pairs = list[str] | None
+Command = Callable[..., None]
 
 
 def option(panel: str, help: str, *names: str) -> Any:
@@ -24,25 +26,10 @@ def option(panel: str, help: str, *names: str) -> Any:
 
 
 Model = Annotated[str, option("Model", "A Hub id or folder.")]
-Revision = Annotated[str | None, option("Model", "A Hub branch or commit.")]
-Dtype = Annotated[str | None, option("Model", "float32, bfloat16 or float16.")]
-Bits = Annotated[int | None, option("Model", "8 or 4: quantise the decoder as it loads.")]
-Lora = Annotated[str | None, option("Model", "A LoRA adapter's folder or Hub id, to apply.")]
-DeviceMap = Annotated[str | None, option("Model", "cpu, cuda:0 or auto.")]
-Compile = Annotated[bool | None, option("Model", "Compile the decoding step.")]
-Draft = Annotated[
-    bool | None, option("Model", "Draft tokens from earlier text, and check several a pass (on).")
-]
-DraftFrom = Annotated[str | None, option("Model", "A table whose `report`s to draft from too.")]
-Processor = Annotated[
-    Pairs, option("Model", "NAME=VALUE for the processor or its chat template. Repeatable.")
-]
-Calibration = Annotated[str | None, option("Model", "A file from `medvcd calibrate`.")]
 Synonyms = Annotated[str | None, option("Data", "A TOML file of further names for findings.")]
 Check = Annotated[
     bool | None, option("Decoding", "Score the claims, and let a calibration revise the report.")
 ]
-Parts = Annotated[Pairs, option("Model", "NAME=FOLDER of weights it lacks, such as its base.")]
 
 # One list, so that forgotten quotes do not put a question's words into a usage error.
 Asked = Annotated[
@@ -52,14 +39,8 @@ Asked = Annotated[
         metavar="IMAGE... QUESTION",
     ),
 ]
-AllowBlank = Annotated[bool, option("Data", "Answer about a blank image.", "--allow-blank")]
-Overlays = Annotated[
-    bool | None, option("Data", "Draw DICOM overlays. By default, unless de-identified.")
-]
 Window = Annotated[str | None, option("Data", "A CT window, such as lung or 40,400.")]
-Frame = Annotated[int | None, option("Data", "The frame of multi-frame files, from 0.")]
-Slices = Annotated[int | None, option("Data", "How many of a study's slices (what fits, to 8).")]
-Series = Annotated[str | None, option("Data", "A study's series, by number or description.")]
+AllowBlank = Annotated[bool, option("Data", "Answer about a blank image.", "--allow-blank")]
 
 MethodName = Annotated[
     str, option("Decoding", "A name with any options, such as medvcd(alpha=0.5), or a tuned file.")
@@ -68,6 +49,66 @@ System = Annotated[str | None, option("Decoding", "The system prompt.")]
 Generate = Annotated[Pairs, option("Decoding", "NAME=VALUE, such as num_beams=2. Repeatable.")]
 MaxNewTokens = Annotated[int | None, option("Decoding", "The most tokens in an answer.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+Group = dict[str, Any]
+"""Options that commands share, by name. Each is None unless it is given."""
+
+MODEL: Group = {
+    "revision": Annotated[str | None, option("Model", "A Hub branch or commit.")],
+    "dtype": Annotated[str | None, option("Model", "float32, bfloat16 or float16.")],
+    "bits": Annotated[int | None, option("Model", "8 or 4: quantise the decoder as it loads.")],
+    "lora": Annotated[str | None, option("Model", "A LoRA adapter's folder or Hub id, to apply.")],
+    "device_map": Annotated[str | None, option("Model", "cpu, cuda:0 or auto.")],
+    "processor": Annotated[
+        Pairs, option("Model", "NAME=VALUE for the processor or its chat template. Repeatable.")
+    ],
+    "model_part": Annotated[
+        Pairs, option("Model", "NAME=FOLDER of weights it lacks, such as its base.")
+    ],
+}
+CALIBRATION: Group = {
+    "calibration": Annotated[str | None, option("Model", "A file from `medvcd calibrate`.")]
+}
+SPEED: Group = {
+    "compile": Annotated[bool | None, option("Model", "Compile the decoding step.")],
+    "draft": Annotated[
+        bool | None, option("Model", "Speculative decoding, with drafts from earlier text (on).")
+    ],
+    "draft_from": Annotated[str | None, option("Model", "A table of reports to draft from too.")],
+}
+IMAGE: Group = {
+    "window": Window,
+    "frame": Annotated[int | None, option("Data", "The frame of multi-frame files, from 0.")],
+    "slices": Annotated[
+        int | None, option("Data", "How many of a study's slices (what fits, up to 8).")
+    ],
+    "series": Annotated[str | None, option("Data", "A study's series, by number or description.")],
+    "overlays": Annotated[
+        bool | None, option("Data", "Draw DICOM overlays. By default, unless de-identified.")
+    ],
+}
+
+
+def takes(*groups: Group) -> Callable[[Command], Command]:
+    """Gives a command these options too. It finds their values in `context.params`."""
+    shared = {name: annotation for group in groups for name, annotation in group.items()}
+
+    def add(command: Command) -> Command:
+        own = signature(command)
+
+        @wraps(command)
+        def run(**given: Any) -> None:
+            command(**{name: given[name] for name in own.parameters})
+
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in shared.items()
+        ]
+        vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *added])
+        run.__annotations__ = command.__annotations__ | shared
+        return run
+
+    return add
 
 
 @cache

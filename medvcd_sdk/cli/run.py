@@ -23,70 +23,44 @@ _FAILURES_SHOWN = 5
 
 
 Config = Annotated[Path | None, typer.Argument(help="A TOML experiment. Options override it.")]
+EXPERIMENT: options.Group = {
+    "model": Annotated[Pairs, option("Model", "A Hub id or folder. Repeatable.")],
+    **options.MODEL,
+    **options.SPEED,
+    **options.CALIBRATION,
+    "data": Annotated[Path | None, option("Data", "A data file, a dataset's folder, or a Hub id.")],
+    "images": Annotated[Path | None, option("Data", "The images' folder, if not the file's own.")],
+    "column": Annotated[Pairs, option("Data", "ROLE=NAME, such as answer=truth. Repeatable.")],
+    "where": Annotated[Pairs, option("Data", "COLUMN=PATTERN that rows must match. Repeatable.")],
+    "skip_missing": Annotated[bool | None, option("Data", "Leave out items without their image.")],
+    "part": Annotated[str | None, option("Data", "all, dev or test: a split by patient.")],
+    "dev_share": Annotated[float | None, option("Data", "The dev part's share of patients (0.3).")],
+    "split_seed": Annotated[int | None, option("Data", "The seed of --part and --subset (0).")],
+    "subset": Annotated[int | None, option("Data", "This many items, of randomly drawn images.")],
+    "limit": Annotated[int | None, option("Data", "Only the first so many items.")],
+    **options.IMAGE,
+    "methods": Annotated[
+        str | None,
+        option(
+            "Decoding",
+            "Names or tuned files, with commas and any options: plain,medvcd(alpha=[0.1,0.3]).",
+            "--methods",
+            "--method",
+        ),
+    ],
+    "system": options.System,
+    "generate": options.Generate,
+    "max_new_tokens": options.MaxNewTokens,
+    "constrain": Annotated[bool | None, option("Decoding", "Answer with the likeliest choice.")],
+    "batch_size": Annotated[int | None, option("Decoding", "Questions asked at once (8).")],
+}
 
-Models = Annotated[Pairs, option("Model", "A Hub id or folder. Repeatable.")]
 
-Data = Annotated[Path | None, option("Data", "A data file, a dataset's folder, or a Hub id.")]
-Images = Annotated[Path | None, option("Data", "The images' folder, if not the file's own.")]
-Column = Annotated[Pairs, option("Data", "ROLE=NAME, such as answer=truth. Repeatable.")]
-Where = Annotated[Pairs, option("Data", "COLUMN=PATTERN that rows must match. Repeatable.")]
-SkipMissing = Annotated[bool | None, option("Data", "Leave out items without their image.")]
-Part = Annotated[str | None, option("Data", "all, dev or test: a split by patient.")]
-DevShare = Annotated[float | None, option("Data", "The dev part's share of patients (0.3).")]
-SplitSeed = Annotated[int | None, option("Data", "The seed of --part and --subset (0).")]
-Subset = Annotated[int | None, option("Data", "This many items, of randomly drawn images.")]
-Limit = Annotated[int | None, option("Data", "Only the first so many items.")]
-
-Methods = Annotated[
-    str | None,
-    option(
-        "Decoding",
-        "Names or tuned files, with commas and any options: plain,medvcd(alpha=[0.1,0.3]).",
-        "--methods",
-        "--method",
-    ),
-]
-Constrain = Annotated[bool | None, option("Decoding", "Answer with the likeliest choice.")]
-BatchSize = Annotated[int | None, option("Decoding", "Questions asked at once (8).")]
-
-
+@options.takes(EXPERIMENT)
 def run(
     context: typer.Context,
     out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
     config: Config = None,
-    model: Models = None,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    compile: options.Compile = None,
-    draft: options.Draft = None,
-    draft_from: options.DraftFrom = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
-    data: Data = None,
-    images: Images = None,
-    column: Column = None,
-    where: Where = None,
-    skip_missing: SkipMissing = None,
-    part: Part = None,
-    dev_share: DevShare = None,
-    split_seed: SplitSeed = None,
-    subset: Subset = None,
-    limit: Limit = None,
-    window: options.Window = None,
-    frame: options.Frame = None,
-    slices: options.Slices = None,
-    series: options.Series = None,
-    overlays: options.Overlays = None,
-    methods: Methods = None,
-    system: options.System = None,
-    generate: options.Generate = None,
-    max_new_tokens: options.MaxNewTokens = None,
-    constrain: Constrain = None,
-    batch_size: BatchSize = None,
     controls: Annotated[
         bool | None, option("Decoding", "Add plain decoding under each search (on).")
     ] = None,
@@ -138,10 +112,10 @@ def say_failures(errors: Iterable[str]) -> None:
 def say_kept_defaults(folder: Path) -> None:
     """Name the defaults that a run began under, where they have changed since."""
     from medvcd_sdk.evaluation.runs.calls import write_call
-    from medvcd_sdk.evaluation.runs.defaults import Begun
+    from medvcd_sdk.evaluation.runs.defaults import RecordedMethods
     from medvcd_sdk.evaluation.runs.folder import read_manifest
 
-    begun = Begun.of(read_manifest(folder.expanduser()))
+    begun = RecordedMethods.of(read_manifest(folder.expanduser()))
     for name in begun.defaults:
         if kept := begun.kept_defaults(name):
             print(

@@ -12,7 +12,7 @@ from medvcd_sdk.cli.options import pairs
 from medvcd_sdk.errors import OptionError
 
 if TYPE_CHECKING:
-    from medvcd_sdk.evaluation.scoring import Scores
+    from medvcd_sdk.evaluation.scores import Scores
 
 Paths = Annotated[list[Path], typer.Argument(help="Run folders and other systems' answer files.")]
 Data = Annotated[Path | None, typer.Option(help="The dataset that the answer files answer.")]

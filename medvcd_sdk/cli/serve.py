@@ -17,6 +17,7 @@ _RANGES = {"port": (0, 65535), "batch_size": (1, 256), "queue": (1, 4096), "copi
 _option = partial(typer.Option, rich_help_panel="Server")
 
 
+@options.takes(options.MODEL, options.CALIBRATION, options.SPEED)
 def serve(
     context: typer.Context,
     model: ModelIfNeeded = None,
@@ -29,21 +30,10 @@ def serve(
     batch_size: Annotated[int, _option(help="The most requests answered together.")] = 8,
     queue: Annotated[int, _option(help="The most requests waiting or being answered.")] = 64,
     copies: Annotated[int, _option(help="Copies of the model on each device.")] = 1,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    compile: options.Compile = None,
-    draft: options.Draft = None,
-    draft_from: options.DraftFrom = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
     synonyms: options.Synonyms = None,
 ) -> None:
     """Answer over HTTP, in OpenAI's chat protocol, and check reports at /v1/verify."""
-    if not (model or calibration):
+    if not (model or context.params["calibration"]):
         raise OptionError("Name a --model or, only to check reports, a --calibration.")
     for setting, (least, most) in _RANGES.items():
         if not least <= context.params[setting] <= most:
@@ -55,7 +45,7 @@ def serve(
 
     workers = Workers(
         partial(_load, dict(context.params)),
-        gpus=0 if device_map else _count_gpus(),
+        gpus=0 if context.params["device_map"] else _count_gpus(),
         copies=copies,
         batch_size=batch_size,
         places=queue,

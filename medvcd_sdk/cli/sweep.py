@@ -29,7 +29,7 @@ def sweep(
     from medvcd_sdk.files import replace_file
     from medvcd_sdk.plugin.registry import unknown
     from medvcd_sdk.testing.catalogue import MODEL_TYPES
-    from medvcd_sdk.testing.sweep import Outcome, check_type, support_table, with_table
+    from medvcd_sdk.testing.sweep import SweepOutcome, check_type, support_table, with_table
 
     if strangers := [name for name in types or [] if name not in MODEL_TYPES]:
         raise unknown("model type", strangers[0], MODEL_TYPES)
@@ -43,4 +43,4 @@ def sweep(
     print(table := support_table(results))
     if update:
         replace_file(update, with_table(update.read_bytes(), table))
-    raise typer.Exit(any(result.outcome is Outcome.FAILS for result in results))
+    raise typer.Exit(any(result.outcome is SweepOutcome.FAILS for result in results))

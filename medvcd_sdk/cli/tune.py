@@ -10,6 +10,7 @@ from medvcd_sdk.cli import run as shared
 from medvcd_sdk.cli import score as scoring
 
 
+@options.takes(shared.EXPERIMENT)
 def tune(
     context: typer.Context,
     out: Annotated[Path, typer.Option(help="The settings file to write, ending in .json.")],
@@ -26,39 +27,6 @@ def tune(
     vocabulary: scoring.Vocabulary = None,
     judge: scoring.JudgeName = None,
     judge_url: scoring.JudgeUrl = None,
-    model: shared.Models = None,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    compile: options.Compile = None,
-    draft: options.Draft = None,
-    draft_from: options.DraftFrom = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
-    data: shared.Data = None,
-    images: shared.Images = None,
-    column: shared.Column = None,
-    where: shared.Where = None,
-    skip_missing: shared.SkipMissing = None,
-    part: shared.Part = None,
-    dev_share: shared.DevShare = None,
-    split_seed: shared.SplitSeed = None,
-    subset: shared.Subset = None,
-    limit: shared.Limit = None,
-    window: options.Window = None,
-    frame: options.Frame = None,
-    slices: options.Slices = None,
-    series: options.Series = None,
-    overlays: options.Overlays = None,
-    methods: shared.Methods = None,
-    system: options.System = None,
-    generate: options.Generate = None,
-    max_new_tokens: options.MaxNewTokens = None,
-    constrain: shared.Constrain = None,
-    batch_size: shared.BatchSize = None,
 ) -> None:
     """Pick a method's settings and an abstention threshold on the dev part of a dataset."""
     experiment = shared.read_experiment(context.params)

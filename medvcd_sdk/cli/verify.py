@@ -13,7 +13,7 @@ from medvcd_sdk.cli.options import option
 from medvcd_sdk.errors import InputError, MedVCDError, OptionError
 
 if TYPE_CHECKING:
-    from medvcd_sdk.vlm.verifier import Verifier
+    from medvcd_sdk.checking.verifier import Verifier
 
 _MOST_BYTES = 2**16  # More than any text that `verify` takes.
 _FOR_ONE_TEXT = {"paths": "IMAGE", "text": "--text", "file": "--file", "as_json": "--json"}
@@ -24,6 +24,7 @@ ModelIfNeeded = Annotated[
 ]
 
 
+@options.takes(options.MODEL, options.CALIBRATION, options.IMAGE)
 def verify(
     context: typer.Context,
     paths: Annotated[
@@ -53,24 +54,11 @@ def verify(
         str, option("Data", "The claims that 0.5 is a threshold for: objects, everything.")
     ] = "auto",
     as_json: options.AsJson = False,
-    slices: options.Slices = None,
-    series: options.Series = None,
-    window: options.Window = None,
-    frame: options.Frame = None,
-    overlays: options.Overlays = None,
     allow_blank: options.AllowBlank = False,
-    revision: options.Revision = None,
-    dtype: options.Dtype = None,
-    bits: options.Bits = None,
-    lora: options.Lora = None,
-    device_map: options.DeviceMap = None,
-    processor: options.Processor = None,
-    model_part: options.Parts = None,
-    calibration: options.Calibration = None,
 ) -> None:
     """Check what a report claims about its image. With --data, make a worklist of many reports."""
     given = context.params
-    if not (model or calibration):
+    if not (model or given["calibration"]):
         raise OptionError("Name a --calibration, or a --model to ask, or both.")
     if data:
         if wrong := [flag for name, flag in _FOR_ONE_TEXT.items() if given[name]]:
@@ -90,8 +78,8 @@ def _verify_text(given: dict[str, Any], text: str) -> None:
     sources = read_asked(given | {"asked": [*given["paths"], "no question"]})[0]
     with options.status("Loading the model") as stage:
         options.import_library()
-        from medvcd_sdk.methods.grounded import check_calibrated_for
-        from medvcd_sdk.vlm.verifying import read_claims
+        from medvcd_sdk.checking.grounded import check_calibrated_for
+        from medvcd_sdk.checking.self_check import read_claims
 
         # These are refused before the model is loaded.
         check_calibrated_for(given["calibrated_for"])
@@ -117,15 +105,17 @@ def _verify_table(given: dict[str, Any]) -> None:
     with options.status("Reading the table") as stage:
         options.import_library()
         from medvcd_sdk.calibration import read_calibration
+        from medvcd_sdk.checking.calibrated import witness_that_needs_the_model
         from medvcd_sdk.evaluation.reviewing.checking import Checking
         from medvcd_sdk.evaluation.reviewing.folder import ReviewFolder
-        from medvcd_sdk.evaluation.reviewing.pairs import Showing, read_pairs
+        from medvcd_sdk.evaluation.reviewing.pairs import ImageOptions, read_pairs
         from medvcd_sdk.evaluation.reviewing.steps import review
         from medvcd_sdk.evaluation.runs.folder import UnfinishedError
-        from medvcd_sdk.vlm.checking import witness_that_needs_the_model
 
         columns, where = options.pairs(given["column"]), options.pairs(given["where"])
-        source = read_pairs(data, images, columns, where, Showing(*map(given.get, Showing._fields)))
+        source = read_pairs(
+            data, images, columns, where, ImageOptions(*map(given.get, ImageOptions._fields))
+        )
         (folder := ReviewFolder(out)).check(source.pairs)
         by_calibration = given["calibration"] and given["calibrated_for"] == "auto"
         if by_calibration and not witness_that_needs_the_model(
@@ -162,7 +152,7 @@ def load_verifier(given: dict[str, Any]) -> "Verifier":
     options.import_library()
     from transformers.utils.logging import disable_progress_bar
 
-    from medvcd_sdk.vlm import verifier
+    from medvcd_sdk.checking import verifier
 
     disable_progress_bar()
     return verifier.load_verifier(given["calibration"])

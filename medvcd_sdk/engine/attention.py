@@ -4,7 +4,7 @@ The prompt attends as it always does, while its history is summed. The method st
 token: by a bias that a fused kernel applies, or by weights of its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from medvcd_sdk.engine import fused, prompt_attention
+from medvcd_sdk.engine.attention_state import AttentionState
 from medvcd_sdk.engine.history import History, keep_waiting
-from medvcd_sdk.engine.memory import Memory, resize, take_rows
+from medvcd_sdk.engine.memory import Memory
 from medvcd_sdk.engine.packed import PackedPass
 from medvcd_sdk.engine.passes import (
     LayerInputs,
@@ -26,7 +27,7 @@ from medvcd_sdk.engine.passes import (
     for_last_queries,
 )
 from medvcd_sdk.engine.schedule import Schedule
-from medvcd_sdk.engine.weighing import Newest, alike, stacked, weigh
+from medvcd_sdk.engine.weighing import NewestToken, alike, stacked, weigh
 from medvcd_sdk.errors import PluginError, UnsupportedError
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.attention import (
@@ -40,23 +41,13 @@ from medvcd_sdk.plugin.attention import (
 from medvcd_sdk.plugin.method import Method, Need
 from medvcd_sdk.store import map_tensors
 
-_CARRIED = "carried "
-
-
-def spare_room(device: torch.device) -> int:
-    """Room for keys grows in multiples of this. A compiled step attends over the empty ones too."""
-    return 64 if device.type == "cpu" else 256
-
 
 def _no_memory(*_: object) -> Tensor:
     raise PluginError("A method whose layers are renewed together has no `per_key` of its own.")
 
 
 class SteeredAttention:
-    """Computes every attention site of one call, and owns what they keep from step to step.
-
-    `visual` and `real` are (batch, keys) bool. `active` rows are steered; None means all.
-    """
+    """Computes every attention site of one call. The last four arguments start its `state`."""
 
     def __init__(
         self,
@@ -71,7 +62,6 @@ class SteeredAttention:
         self.method, self.sites = method, adapter.sites
         self.contrast_row = method.contrast_row() if Need.CONTRAST_ROW in needs else None
         self.queries = 2 if self.contrast_row else 1
-        self._image_in_cross = adapter.image_in_cross_attention
         self._needs = needs
         self._attends = [
             Need.ATTENTION in needs and method.steers_layer(s.layer) for s in self.sites
@@ -82,77 +72,7 @@ class SteeredAttention:
         self.schedule = Schedule(method)
         self.by_mask_alone = True
         """Whether no site has yet capped its logits, or biased them by position."""
-        self.capacity = real.shape[1]
-        self.shared = Memory(other={} if active is None else {"active": active})
-        """`real`, `visual` and `hidden` keys, and `active` rows unless all are."""
-        self.layers = [Memory() for _ in self.sites]
-        """What the method and the history keep for each site."""
-        self.fused = [Memory() for _ in self.sites]
-        """Each site's bias as its fused kernel takes it, and its waiting queries."""
-        if history:
-            self.layers = resize(history, self.capacity - history[0].per_key["received"].shape[-1])
-        if visual is not None and self._image_in_cross:
-            self.shared.other["visual_runs"] = visual
-        elif visual is not None:
-            self._mark(self.shared.per_key, visual)
-            self.shared.per_key["real"] = real
-
-    @property
-    def memories(self) -> list[Memory]:
-        """All that follows the rows."""
-        return [self.shared, *self.layers, *self.fused]
-
-    @property
-    def extra_keys(self) -> int:
-        """The most keys that a site's bias adds to its own."""
-        return max(map(fused.extra_keys, self.fused), default=0)
-
-    def carry(self, tensors: Mapping[str, Tensor]) -> None:
-        """Keep these batch-first tensors for someone else, and have them follow their rows."""
-        self.shared.other.update({_CARRIED + name: tensor for name, tensor in tensors.items()})
-
-    def carried(self) -> dict[str, Tensor]:
-        """What `carry` was given, as the rows now stand."""
-        held = self.shared.other.items()
-        return {name[len(_CARRIED) :]: t for name, t in held if name.startswith(_CARRIED)}
-
-    def seen_by_contrast(self) -> Tensor:
-        """The prompt's tokens that the contrast row may see: (batch, keys), bool."""
-        return self.shared.per_key["real"] & ~self.shared.per_key["hidden"]
-
-    def reserve(self, capacity: int) -> None:
-        """Have room for this many keys."""
-        change, self.capacity = capacity - self.capacity, capacity
-        (self.shared,) = resize([self.shared], change)
-        self.layers, self.fused = (
-            self._resized(each, change) for each in (self.layers, self.fused)
-        )
-
-    def reorder(self, rows: Tensor) -> None:
-        """Hold these rows."""
-        self.shared, *rest = take_rows(self.memories, rows)
-        self.layers, self.fused = rest[: len(self.sites)], rest[len(self.sites) :]
-
-    def add_unsteered_rows(self, rows: int, padding: int, device: torch.device) -> None:
-        """Follow the steered rows with as many that attend plainly, after `padding` new keys."""
-        self.reorder(torch.arange(rows, device=device).repeat(2))
-        steered = torch.arange(2 * rows, device=device) < rows
-        self.shared.other["active"] = steered & self.shared.other.get("active", True)
-        for memory in self.fused:
-            fused.add_unsteered_rows(memory, rows, padding)
-        (self.shared,) = resize([self.shared], 0, padding)
-        self.layers = self._resized(self.layers, 0, padding)
-        self.capacity += padding
-
-    def _resized(self, memories: list[Memory], change: int, front: int = 0) -> list[Memory]:
-        pairs = list(zip(self.sites, memories, strict=True))
-        resized = iter(resize([memory for site, memory in pairs if not site.cross], change, front))
-        return [memory if site.cross else next(resized) for site, memory in pairs]
-
-    def _mark(self, store: dict[str, Tensor], visual: Tensor) -> None:
-        store["visual"] = visual
-        if self.contrast_row:
-            store["hidden"] = self.contrast_row.hide(visual)
+        self.state = AttentionState(adapter, self.contrast_row, visual, real, active, history)
 
     def attend(
         self,
@@ -210,7 +130,7 @@ class SteeredAttention:
         cross, (batch, _, length, _) = self.sites[site].cross, key.shape
         wide = torch.promote_types(key.dtype, torch.float32)
         if isinstance(now, PackedPass):
-            return now.visibility(self.shared.per_key.get("hidden"), wide)
+            return now.visibility(self.state.shared.per_key.get("hidden"), wide)
         offset = 0 if cross else now.length - length
         if offset < 0 or (mask is not None and (mask.ndim != 4 or mask.shape[1] != 1)):
             raise UnsupportedError(
@@ -224,10 +144,12 @@ class SteeredAttention:
         if mask is not None:
             row = mask[..., :length].narrow(2, -min(self.queries, mask.shape[2]), 1)
             seen = seen & as_visible(row)
-        store = self.shared.other if cross else self.shared.per_key
+        store = self.state.shared.other if cross else self.state.shared.per_key
         if cross and "visual" not in store and "visual_runs" in store:
             runs = store["visual_runs"].to(key.device)
-            self._mark(store, runs.repeat_interleave(length // runs.shape[1], 1) & seen[:, 0, 0])
+            self.state.mark_visual(
+                store, runs.repeat_interleave(length // runs.shape[1], 1) & seen[:, 0, 0]
+            )
         visual = store["visual"][:, None, window].to(key.device) if "visual" in store else None
         if self.contrast_row:
             # The contrast row has its own key, which comes next, in place of the token's.
@@ -244,10 +166,10 @@ class SteeredAttention:
 
     def _capacity_of(self, layer: LayerInputs) -> int:
         """The keys that a site has room for. Cross-attention's never grow."""
-        return layer.key.shape[2] if self.sites[layer.site].cross else self.capacity
+        return layer.key.shape[2] if self.sites[layer.site].cross else self.state.capacity
 
     def _per_key(self, layer: LayerInputs, name: str, *middle: int) -> Tensor:
-        store, key = self.layers[layer.site].per_key, layer.key
+        store, key = self.state.layers[layer.site].per_key, layer.key
         if name not in store:
             store[name] = key.new_zeros(
                 *key.shape[:2], *middle, self._capacity_of(layer), dtype=layer.visibility.wide
@@ -282,7 +204,7 @@ class SteeredAttention:
         elif count and first is not None:
             parts.append(prompt_attention.attend_fused(layer, prompt, first, real, history))
         if history and not site.cross:
-            sums = self.layers[layer.site].per_key
+            sums = self.state.layers[layer.site].per_key
             now.notes.history.append(
                 Memory({n: t[..., : int(now.slot)].clone() for n, t in sums.items()})
             )
@@ -295,13 +217,7 @@ class SteeredAttention:
         after = (visibility.places[own] > last)[:, :, None, :, None]
         visual = visibility.visual[:, :, None, None, : logits.shape[-1]]
         shown = PromptAttention(self.sites[layer.site].layer, logits, visual, after)
-        return self.where_active(self.method.attend_prompt(shown), logits)
-
-    def where_active(self, steered: Tensor, plain: Tensor | float) -> Tensor:
-        """`steered` in the rows that the method steers, and `plain` in the others."""
-        if (active := self.shared.other.get("active")) is None:
-            return steered
-        return steered.where(active.to(steered.device).view(-1, *[1] * (steered.ndim - 1)), plain)
+        return self.state.where_active(self.method.attend_prompt(shown), logits)
 
     def _attend_newest(self, now: Pass, layer: LayerInputs, query: Tensor) -> Tensor:
         """The output for the newest token and its contrast row, shaped like `query`.
@@ -312,7 +228,7 @@ class SteeredAttention:
         """
         visibility, kept, position_bias = (
             layer.visibility,
-            self.fused[layer.site],
+            self.state.fused[layer.site],
             layer.position_bias,
         )
         if position_bias is not None:
@@ -326,11 +242,11 @@ class SteeredAttention:
         if not (unfused or (now.catches_up and self._weighs(now))):
             return attend_fused()
         history = self._history(layer, query.shape[2])
-        newest = Newest(layer, query, position_bias, history, kept.other.get("queries"))
+        newest = NewestToken(layer, query, position_bias, history, kept.other.get("queries"))
         if now.late and not unfused:
             now.notes.renewed_late.append(newest)
             return attend_fused()
-        memory = self.layers[layer.site].other
+        memory = self.state.layers[layer.site].other
         held = dict(memory) if now.in_place else {}
         per_key = partial(self._per_key, layer)
         weights, attention = weigh(now, self.sites[layer.site], newest, per_key, memory)
@@ -349,7 +265,7 @@ class SteeredAttention:
         return output
 
     def _attend_packed(self, now: PackedPass, layer: LayerInputs, query: Tensor) -> Tensor:
-        kept, query = self.fused[layer.site], now.by_token(query)
+        kept, query = self.state.fused[layer.site], now.by_token(query)
         if self.schedule.lets_history_wait:
             kept.other["queries"].index_put_(now.waiting_places, query)
         renewals = self.schedule.renewals
@@ -359,12 +275,12 @@ class SteeredAttention:
         """Whether a pass that catches up needs the weights even of a layer that stays fused."""
         return self._keeps_history or now.refresh or (isinstance(now, PromptPass) and self._reports)
 
-    def _keep_bias(self, now: Pass, newest: Newest, bias: Bias) -> None:
+    def _keep_bias(self, now: Pass, newest: NewestToken, bias: Bias) -> None:
         layer = newest.layer
         if not self.method.steers_layer(self.sites[layer.site].layer):
             return
-        kept, capacity = self.fused[layer.site], self._capacity_of(layer)
-        fused.keep_bias(now, layer, kept, bias, newest.query, capacity, self.where_active)
+        kept, capacity = self.state.fused[layer.site], self._capacity_of(layer)
+        fused.keep_bias(now, layer, kept, bias, newest.query, capacity, self.state.where_active)
 
     def renew_together(self, now: Pass) -> None:
         """After a pass that refreshes late, renew the biases of many layers at once."""
@@ -392,11 +308,11 @@ class SteeredAttention:
         mix = Mix(*mix)
         mixed = mix.weights, mix.contrast_weights
         rows = [
-            plain if steered is None else self.where_active(steered, plain)
+            plain if steered is None else self.state.where_active(steered, plain)
             for plain, steered in zip(weights.unbind(3), mixed, strict=False)
         ]
         read = torch.stack(rows, 3).flatten(2, 3).to(layer.value.dtype) @ layer.value
         output: Tensor = read.unflatten(2, (-1, self.queries))
         if mix.extra is not None:
-            output[:, :, :, 0].add_(self.where_active(mix.extra, 0))
+            output[:, :, :, 0].add_(self.state.where_active(mix.extra, 0))
         return output

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from medvcd_sdk.engine.branch import BranchRows
 from medvcd_sdk.engine.cutoff import Scored, refuse_unless
-from medvcd_sdk.engine.forward import SteeredModel
+from medvcd_sdk.engine.forward import Prefilled, SteeredModel
 from medvcd_sdk.engine.passes import Pass
-from medvcd_sdk.engine.prefill import Prefilled, forgetting_contrast_row, make_room
+from medvcd_sdk.engine.past import PastKeeper
+from medvcd_sdk.engine.prefill import forgetting_contrast_row, make_room
 from medvcd_sdk.hf import caches
 from medvcd_sdk.hf.loop import Kwargs
 from medvcd_sdk.plugin.method import Need, Step
 
 
 class Steps:
-    """Runs decoding passes on transformers' own cache. The speed room has quicker subclasses."""
+    """Runs decoding passes on transformers' own cache. `speed` has quicker subclasses."""
 
     def __init__(self, model: SteeredModel, cache: Any, *, branched: bool) -> None:
         self.model, self.cache, self.branched = model, cache, branched
@@ -64,7 +65,7 @@ class Steps:
         """Make the cache, and all that is kept beside it, hold these rows."""
         self.cache.reorder_cache(rows)
         if self.model.attention:
-            self.model.attention.reorder(rows)
+            self.model.attention.state.reorder(rows)
 
     def close(self) -> None:
         """Leave the cache as the bare model would."""
@@ -93,14 +94,20 @@ class Decoder:
             caches.append_rows(self.cache, branch.cache)
             if self.model.attention:
                 padding = caches.length_of(self.cache) - self.prompt_length
-                self.model.attention.add_unsteered_rows(self._rows, padding, step.logits.device)
+                self.model.attention.state.add_unsteered_rows(
+                    self._rows, padding, step.logits.device
+                )
         self._steps = make_steps(self.model, self.cache, branched=bool(branch))
         self._finite = step.logits.new_ones((), dtype=torch.bool)
-        self.latest = self._checked(Scored(step, self.model.method.score(step)))
+        method = self.model.method
+        self._past = PastKeeper(method, step) if Need.PAST in method.needs else None
+        self.latest = self._checked(Scored(step, method.score(step)))
         """What the last pass made of the next token."""
 
     def step(self, inputs: Kwargs) -> None:
         """Read each row's newest token, given `forward`'s arguments."""
+        if self._past:
+            self._past.append(self.model.tokens(inputs)[:, -1:])
         if self._branch:
             inputs = self._branch.join(inputs, self._steps.index)
         output, scored = self._steps.run(inputs)
@@ -127,6 +134,8 @@ class Decoder:
         # Only on a CPU is looking free.
         if rows.device.type == "cpu" and rows.tolist() == list(range(before)):
             return
+        if self._past:
+            self._past.reorder(rows)
         if self.active is not None:
             self.active = self.active[rows.to(self.active.device)]
         self._steps.reorder(torch.cat([rows, rows + before]) if self._branch else rows)
@@ -154,6 +163,8 @@ class Decoder:
 
     def _checked(self, scored: Scored) -> Scored:
         step, logits = scored
+        if self._past:
+            logits = self._past.score(step)
         if self.active is not None:
             logits = logits.where(self.active.to(logits.device).unsqueeze(1), step.logits)
         self._finite = self._finite & Scored(step, logits).finite()

@@ -59,10 +59,10 @@ class _Steering:
         now = PromptPass(slot=slot, length=length, real=real, **attention.schedule.next(0))
         if attention.contrast_row:
             if attention.contrast_row.stop_layer == 0:
-                seen = attention.seen_by_contrast().unsqueeze(-1)
+                seen = attention.state.seen_by_contrast().unsqueeze(-1)
                 self.stopped = states.where(seen, torch.nan).nanmean(1)
             states = torch.cat([states, states[:, -1:]], 1)
-        attention.reserve(length)
+        attention.state.reserve(length)
         # With no mask the engine would take the attention to be causal.
         self.running = attention, now, real.new_ones(1, 1, 1, length)
         return (states, *args[1:])

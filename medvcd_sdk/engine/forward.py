@@ -65,7 +65,7 @@ def _without_contrast_row(forward: Callable[..., Any], *args: Any, **kwargs: Any
     return _edit_first(output, _repeat_last)
 
 
-class Ran(NamedTuple):
+class PassResult(NamedTuple):
     """The results of one forward pass."""
 
     output: Any
@@ -118,7 +118,7 @@ class SteeredModel:
             for index, site in enumerate(adapter.sites):
                 adapter.tap(site.module, partial(self._attend, index))
             _on_input(adapter.layers[0], self._enter)
-            attention.carry(studied)
+            attention.state.carry(studied)
         if Need.HIDDEN_STATES in method.needs:
             for index, layer in enumerate(layers):
                 edited = adapter.part(index, "MLP") if method.edits_mlp else layer
@@ -138,7 +138,7 @@ class SteeredModel:
         ids = inputs.get(f"{self.prefix}input_ids")
         return inputs[f"{self.prefix}inputs_embeds"] if ids is None else ids
 
-    def run(self, inputs: Kwargs, now: Pass, index: Tensor) -> Ran:
+    def run(self, inputs: Kwargs, now: Pass, index: Tensor) -> PassResult:
         """One forward pass. The cache keeps its contrast row."""
         needs = self.method.needs
         if self.contrast_row:
@@ -156,7 +156,7 @@ class SteeredModel:
             early = self.adapter.head(early).to(output.logits.device, wide)
         contrast = output.logits[:, -1].to(wide) if self.contrast_row else None
         step = Step(index, self._own(output.logits).to(wide), contrast, early)
-        return Ran(output, step, running.embeddings)
+        return PassResult(output, step, running.embeddings)
 
     def run_packed(self, inputs: Kwargs, now: PackedPass) -> Tensor:
         """A packed pass's logits, and then its contrast rows': (1 or 2, tokens, vocabulary)."""
@@ -208,22 +208,26 @@ class SteeredModel:
             return self._edit_states(layer, by_row).flatten(0, 1)
         studied, device = self._running.studied, hidden.device
         if device not in studied:
-            studied[device] = {name: t.to(device) for name, t in self.attention.carried().items()}
+            studied[device] = {
+                name: t.to(device) for name, t in self.attention.state.carried().items()
+            }
         edited = self.method.edit_states(States(layer, hidden, studied[device]))
         return (
-            hidden if edited is hidden else self.attention.where_active(edited.to(hidden), hidden)
+            hidden
+            if edited is hidden
+            else self.attention.state.where_active(edited.to(hidden), hidden)
         )
 
     def _pool(self, hidden: Tensor) -> Tensor:
         """The running mean of the embeddings that the contrast row may see."""
         assert self.attention
         if (embeddings := self._running.embeddings) is not None:
-            seen = self.attention.seen_by_contrast()[:, None, : embeddings.shape[1]]
+            seen = self.attention.state.seen_by_contrast()[:, None, : embeddings.shape[1]]
             seen = seen.to(hidden.device, torch.promote_types(hidden.dtype, torch.float32))
             total, count = seen @ embeddings.to(seen.dtype), seen.sum(-1, keepdim=True)
-            self.attention.carry({"pooled": total, "pooled count": count})
+            self.attention.state.carry({"pooled": total, "pooled count": count})
             return total / count
-        carried = self.attention.carried()
+        carried = self.attention.state.carried()
         return carried["pooled"].add_(hidden[:, :1]) / carried["pooled count"].add_(1)
 
     def _stop_early(self, stop_layer: int | None) -> None:
@@ -273,3 +277,16 @@ class SteeredModel:
         if inputs.get("logits_to_keep"):
             inputs["logits_to_keep"] = 2
         return inputs
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """A prompt that has been read. All but `last_attention` has a row for each beam or sample."""
+
+    model: SteeredModel
+    cache: Any
+    output: Any
+    """The model's own."""
+    step: Step
+    active: Tensor | None
+    last_attention: list[Tensor]

@@ -12,10 +12,10 @@ from transformers import PrefixConstrainedLogitsProcessor, StoppingCriteriaList
 from medvcd_sdk.engine import unsteered
 from medvcd_sdk.engine.cutoff import around_cutoff, cut_off
 from medvcd_sdk.engine.decode import Decoder, Steps
-from medvcd_sdk.engine.drafting import Drafts
+from medvcd_sdk.engine.forward import Prefilled
 from medvcd_sdk.engine.own_copy import Setup
 from medvcd_sdk.engine.plan import Plan, make_plan
-from medvcd_sdk.engine.prefill import Prefilled
+from medvcd_sdk.engine.review.rewriting import Rewriter
 from medvcd_sdk.hf.loop import Kwargs, PreparedCall
 from medvcd_sdk.plugin.method import Engine, Method, Need, Step
 from medvcd_sdk.plugin.review import Reviewer
@@ -83,15 +83,15 @@ class _Search:
             if self.on_review:
                 self.on_review(reviewer)
             around = around_cutoff(configured, method.cutoff)
-            drafts = Drafts(decoder, reviewer, call, first_inputs, *around)
+            rewriter = Rewriter(decoder, reviewer, call, first_inputs, *around)
             criteria = call.stopping_criteria
-            return self._run(call, decoder, drafts, criteria, [drafts.ban], [drafts.sample])
+            return self._run(call, decoder, rewriter, criteria, [rewriter.ban], [rewriter.sample])
 
     def _run(
         self,
         call: PreparedCall,
         decoder: Decoder,
-        source: Decoder | Drafts,
+        source: Decoder | Rewriter,
         criteria: Any,
         bans: list[Any],
         last: list[Any],
@@ -101,7 +101,7 @@ class _Search:
         own_loop = method.search()
         if own_loop:
             engine = Engine(
-                lambda: [memory.other for memory in attention.layers] if attention else [],
+                lambda: [memory.other for memory in attention.state.layers] if attention else [],
                 self.on_step or (lambda step, scored: None),
             )
             own_loop = partial(own_loop, engine)

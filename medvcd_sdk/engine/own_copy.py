@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from medvcd_sdk.engine import resume
-from medvcd_sdk.engine.plan import NoSpeedUps, Plan
-from medvcd_sdk.engine.prefill import Prefilled, prefill
+from medvcd_sdk.engine.forward import Prefilled
+from medvcd_sdk.engine.plan import Plan, Runtime
+from medvcd_sdk.engine.prefill import prefill
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.hf.copying import WeightSharingCopy, core_of
 from medvcd_sdk.hf.encodings import EncodingCache
@@ -70,7 +71,7 @@ class Setup:
     model: Any
     adapter: Adapter
     encodings: EncodingCache | None
-    speed: NoSpeedUps | None
+    speed: Runtime | None
     """None skips every optimisation, so that plain logits equal the unwrapped model's."""
 
     @contextmanager

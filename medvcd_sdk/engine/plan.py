@@ -5,12 +5,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from medvcd_sdk.engine import refusals, resume
 from medvcd_sdk.engine.attention import SteeredAttention
+from medvcd_sdk.engine.forward import Prefilled
 from medvcd_sdk.engine.resume import PromptState
 from medvcd_sdk.engine.tokens import keep_tokens, real_tokens
 from medvcd_sdk.errors import NoImageWarning, UnsupportedError
@@ -19,11 +20,8 @@ from medvcd_sdk.hf.loop import Kwargs, PreparedCall, end_tokens, generation_conf
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Method, Need
 
-if TYPE_CHECKING:
-    from medvcd_sdk.engine.prefill import Prefilled
 
-
-class NoSpeedUps:
+class Runtime:
     """The places where a call may be made quicker. This one leaves them as they are."""
 
     compiles = False
@@ -33,7 +31,7 @@ class NoSpeedUps:
         return SteeredAttention(adapter, *rest)
 
     def steps(
-        self, plan: "Plan", call: PreparedCall, prompt: "Prefilled"
+        self, plan: "Plan", call: PreparedCall, prompt: Prefilled
     ) -> Callable[..., Any] | None:
         """What runs the decoding passes in place of `Steps`, whose arguments it takes."""
         return None
@@ -68,7 +66,7 @@ class Plan:
     """The adapter's visual tokens, unless the method is off."""
     active: Tensor | None
     """The prompts that have an image, (batch,) bool; None if all have."""
-    speed: NoSpeedUps
+    speed: Runtime
     steers_attention: bool
     """Whether the engine computes the attention, in the model's place."""
     drafts: bool
@@ -98,7 +96,7 @@ def make_plan(
     adapter: Adapter,
     method: Method,
     arguments: Kwargs,
-    speed: NoSpeedUps | None,
+    speed: Runtime | None,
     *,
     prompt_only: bool = False,
 ) -> Plan:
@@ -132,7 +130,7 @@ def make_plan(
             message = f"Rows {rows} hold no image, so they are decoded without {method.name}."
             warnings.warn(message, NoImageWarning, stacklevel=4)
     steers = compiled or bool(method.needs & (ATTENTION_NEEDS | {Need.HIDDEN_STATES}))
-    exact, speed = speed is None and not resumed, speed or NoSpeedUps()
+    exact, speed = speed is None and not resumed, speed or Runtime()
     drafts = not prompt_only and speed.drafts(adapter, method, config)
     steers |= drafts or (not config.output_attentions and speed.wants_attention(adapter))
     return Plan(

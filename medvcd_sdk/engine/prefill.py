@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from medvcd_sdk.engine import resume
-from medvcd_sdk.engine.attention import spare_room
-from medvcd_sdk.engine.forward import Ran, SteeredModel
+from medvcd_sdk.engine.attention_state import spare_room
+from medvcd_sdk.engine.forward import PassResult, Prefilled, SteeredModel
 from medvcd_sdk.engine.passes import PromptPass
 from medvcd_sdk.engine.plan import Plan
 from medvcd_sdk.engine.prompt_attention import sees_ahead
@@ -25,25 +24,12 @@ from medvcd_sdk.plugin.method import ATTENTION_NEEDS, Need, Step
 from medvcd_sdk.store import map_tensors
 
 
-@dataclass(frozen=True)
-class Prefilled:
-    """A prompt that has been read. All but `last_attention` has a row for each beam or sample."""
-
-    model: SteeredModel
-    cache: Any
-    output: Any
-    """The model's own."""
-    step: Step
-    active: Tensor | None
-    last_attention: list[Tensor]
-
-
 def make_room(model: SteeredModel, length: int, device: torch.device) -> int:
     """Make the attention hold a pass that ends with token number `length`; return its keys."""
     if attention := model.attention:
         length += attention.queries - 1
-        if length > attention.capacity:
-            attention.reserve(length + -length % spare_room(device))
+        if length > attention.state.capacity:
+            attention.state.reserve(length + -length % spare_room(device))
     return length
 
 
@@ -70,7 +56,7 @@ def prefill(
         visual = plan.visual if method.needs & ATTENTION_NEEDS else None
         attention = plan.speed.attention(adapter, method, visual, real, plan.active, history)
     model = SteeredModel(adapter, method, call.generator, attention, studied)
-    read: list[tuple[PromptPass, Ran]] = []
+    read: list[tuple[PromptPass, PassResult]] = []
 
     def forward(**inputs: Any) -> Any:
         now = _prompt_pass(plan, model, cache, inputs)
@@ -100,7 +86,7 @@ def prefill(
 
         cache.reorder_cache(rows)
         if attention:
-            attention.reorder(rows)
+            attention.state.reorder(rows)
         output, fields, active = map_tensors(spread, (output, vars(step), active))
         step = Step(**fields)
     return Prefilled(model, cache, output, step, active, now.notes.last_attention)
@@ -121,7 +107,7 @@ def _cache_of(plan: Plan, call: PreparedCall) -> Any:
 def _prompt_pass(plan: Plan, model: SteeredModel, cache: Any, inputs: dict[str, Any]) -> PromptPass:
     tokens, mask = model.tokens(inputs), inputs.get(f"{model.prefix}attention_mask")
     length = caches.length_of(cache) + tokens.shape[1]
-    located = model.attention.shared.per_key.get("visual") if model.attention else None
+    located = model.attention.state.shared.per_key.get("visual") if model.attention else None
     if located is not None and located.shape[1] != length:
         raise UnsupportedError(
             f"The decoder reads {length} positions where the adapter located {located.shape[1]}. "

@@ -107,6 +107,11 @@ def check_model(adapter: Adapter, method: Method) -> None:
                 f"{method.name} needs {need.value}, which {model} cannot supply: {reason}."
             )
     _check_hooks(method)
+    if Need.PAST in method.needs and (Need.REVIEW in method.needs or method.search()):
+        raise PluginError(
+            f"{method.name} defines `score_with_past`, whose memory cannot follow a `reviewer` or "
+            "a `search` that takes tokens back. Keep the state there."
+        )
     if Need.HIDDEN_STATES in method.needs and (reason := adapter.lacks(Need.ATTENTION)):
         raise UnsupportedError(f"{method.name} cannot edit the states of {model}: {reason}.")
     stop_layer = method.contrast_row().stop_layer if Need.CONTRAST_ROW in method.needs else None

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from medvcd_sdk.engine.branch import BranchRows, branch_inputs
 from medvcd_sdk.engine.decode import ReadBranch
-from medvcd_sdk.engine.forward import on_output
+from medvcd_sdk.engine.forward import Prefilled, on_output
 from medvcd_sdk.engine.own_copy import Setup
 from medvcd_sdk.engine.plan import Plan, make_plan
-from medvcd_sdk.engine.prefill import Prefilled
-from medvcd_sdk.engine.side_questions import SideQuestions
+from medvcd_sdk.engine.review.side_questions import SideQuestions
 from medvcd_sdk.engine.tokens import real_tokens
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.hf.caches import length_of

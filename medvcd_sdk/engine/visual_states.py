@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medvcd_sdk.engine.own_copy import Setup
-from medvcd_sdk.engine.plan import NoSpeedUps
+from medvcd_sdk.engine.plan import Runtime
 from medvcd_sdk.errors import UnsupportedError
 from medvcd_sdk.plugin.method import Need
 
@@ -28,7 +28,7 @@ def visual_states(setup: Setup, inputs: dict[str, Any]) -> list[Tensor]:
         states.append(args[0] if args else kwargs["hidden_states"])
         raise _Reached
 
-    with setup.own_copy() as (copied, adapter), (setup.speed or NoSpeedUps()).tuned(adapter):
+    with setup.own_copy() as (copied, adapter), (setup.speed or Runtime()).tuned(adapter):
         adapter.layers[0].register_forward_pre_hook(keep, with_kwargs=True)
         with suppress(_Reached):  # By way of `generate`, whose encodings it then shares.
             copied.model.generate(**inputs, max_new_tokens=1, do_sample=False, num_beams=1)

@@ -19,7 +19,7 @@ from medvcd_sdk.plugin.attention import Attention
 _MOST_STACKED_BYTES, _MOST_STACKED_ON_CPU = 2**26, 2**20
 
 
-class Newest(NamedTuple):
+class NewestToken(NamedTuple):
     """One layer's inputs for the newest token and its contrast row."""
 
     layer: LayerInputs
@@ -32,7 +32,11 @@ class Newest(NamedTuple):
 
 
 def weigh(
-    now: Pass, site: Site, newest: Newest, per_key: Callable[..., Tensor], memory: dict[str, Tensor]
+    now: Pass,
+    site: Site,
+    newest: NewestToken,
+    per_key: Callable[..., Tensor],
+    memory: dict[str, Tensor],
 ) -> tuple[Tensor, Attention]:
     """Both queries' weights, and what a method sees of them. This brings the history up to date."""
     layer, query, position_bias, history, waiting = newest
@@ -72,7 +76,7 @@ def weigh(
     )
 
 
-def alike(layers: Sequence[Newest]) -> Iterator[list[Newest]]:
+def alike(layers: Sequence[NewestToken]) -> Iterator[list[NewestToken]]:
     """Groups of layers that have the same mask and shapes, and that fit in memory together."""
     groups = defaultdict(list)
     for each in layers:
@@ -85,7 +89,7 @@ def alike(layers: Sequence[Newest]) -> Iterator[list[Newest]]:
         yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
-def stacked(group: Sequence[Newest]) -> Newest:
+def stacked(group: Sequence[NewestToken]) -> NewestToken:
     """Layers that are `alike`, as one whose batch has the rows of each in turn."""
 
     def join(parts: Sequence[Any]) -> Any:
@@ -104,4 +108,4 @@ def stacked(group: Sequence[Newest]) -> Newest:
         },
     )
     history = histories[0] and History(*map(join, zip(*histories, strict=True)))
-    return Newest(layer, join(queries), join(position_biases), history, join(waiting))
+    return NewestToken(layer, join(queries), join(position_biases), history, join(waiting))

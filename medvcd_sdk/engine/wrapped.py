@@ -4,9 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
 from transformers import GenerationConfig
@@ -14,7 +12,6 @@ from transformers import GenerationConfig
 from medvcd_sdk.engine.dual import Similarities, decide, similarities
 from medvcd_sdk.engine.generation import Observer, generate
 from medvcd_sdk.engine.own_copy import Setup, adapter_for
-from medvcd_sdk.engine.plan import NoSpeedUps
 from medvcd_sdk.engine.refusals import check_model
 from medvcd_sdk.engine.unsteered import read_prefix
 from medvcd_sdk.engine.visual_states import visual_states
@@ -26,11 +23,7 @@ from medvcd_sdk.plugin.dual import NO_DECODER, NO_TEXT, DualAdapter, Pixels
 from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 from medvcd_sdk.plugin.review import Reviewer
-
-if TYPE_CHECKING:
-    from medvcd_sdk.speed import Compiler, DraftSources, PackedWeights
-
-_speed: Any = find_spec("medvcd_sdk.speed") and import_module("medvcd_sdk.speed")
+from medvcd_sdk.speed import Compiler, DraftSources, FastRuntime, PackedWeights
 
 AdapterSpec = str | type[Adapter] | Adapter | None
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
@@ -46,10 +39,10 @@ class Wrapped(nn.Module):
         model: nn.Module,
         method: Method,
         adapter: Adapter,
-        compiler: "Compiler | None" = None,
+        compiler: Compiler | None = None,
         encodings: EncodingCache | None = None,
-        drafts: "DraftSources | None" = None,
-        packed: "PackedWeights | None" = None,
+        drafts: DraftSources | None = None,
+        packed: PackedWeights | None = None,
     ) -> None:
         super().__init__()
         check_model(adapter, method)
@@ -60,7 +53,7 @@ class Wrapped(nn.Module):
         self.compiler, self.encodings = compiler, encodings
         self.drafts = drafts
         """The earlier text from which tokens are drafted. None drafts nothing."""
-        self._packed = packed or (_speed and _speed.PackedWeights())
+        self._packed = packed or PackedWeights()
         self.training = model.training
 
     def __getattr__(self, name: str) -> Any:
@@ -103,11 +96,7 @@ class Wrapped(nn.Module):
             self.compiler.check(self.adapter, self.method)  # Hooks may have been added since.
         needs, encodings, speed = self.method.needs, self.encodings, None
         if needs or self.compiler or encodings is not None:
-            speed = (
-                _speed.SpeedUps(self.compiler, self._packed, self.drafts)
-                if _speed
-                else NoSpeedUps()
-            )
+            speed = FastRuntime(self.compiler, self._packed, self.drafts)
         if encodings is None and needs & {Need.BRANCH, Need.HIDDEN_STATES}:
             encodings = EncodingCache(sys.maxsize)  # This call may read the same pixels again.
         return Setup(self.unwrapped, self.adapter, encodings, speed)
@@ -248,8 +237,5 @@ def wrap(
         if compile:
             raise OptionError("compile=True speeds up decoding steps; a dual encoder has none.")
         return WrappedDual(model, chosen, adapter)
-    if compile and not _speed:
-        raise UnsupportedError("compile=True needs medvcd_sdk.speed, which is not installed.")
-    compiler = _speed.Compiler() if compile else None
-    drafts = _speed.DraftSources() if draft and _speed else None
+    compiler, drafts = Compiler() if compile else None, DraftSources() if draft else None
     return Wrapped(model, chosen, adapter, compiler, drafts=drafts)

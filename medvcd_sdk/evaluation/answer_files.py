@@ -17,7 +17,7 @@ from medvcd_sdk.evaluation.datasets.questions import (
 from medvcd_sdk.evaluation.datasets.reading import DatasetFile, image_fields
 from medvcd_sdk.evaluation.datasets.tables import Row, cell_text, column_name
 from medvcd_sdk.evaluation.items import Record
-from medvcd_sdk.evaluation.joining import Answer, Join
+from medvcd_sdk.evaluation.joining import AnswerRow, Join
 from medvcd_sdk.evaluation.metrics.closed import CATEGORIES
 
 # For each role, the first of these columns that the file has. "answer" can be either side.
@@ -70,10 +70,10 @@ def read_answers(
     fields = [_fields(file, entry, name or path.stem, by) for entry in file.entries]
     if data is None:
         file.settle_numbers(fields)
-    arms: dict[tuple[object, ...], list[Answer]] = {}
+    arms: dict[tuple[object, ...], list[AnswerRow]] = {}
     for entry, each in zip(file.entries, fields, strict=True):
         key = each["model"], each["method"], each["seed"]
-        arms.setdefault(key, []).append(Answer(entry.row, each))
+        arms.setdefault(key, []).append(AnswerRow(entry.row, each))
     for arm in arms.values():
         _refuse_repeats(arm)
     if data is None:
@@ -159,7 +159,7 @@ def _probability(cells: Mapping[str, Any], role: str, row: Row) -> float | None:
     return value
 
 
-def _refuse_repeats(arm: list[Answer]) -> None:
+def _refuse_repeats(arm: list[AnswerRow]) -> None:
     if not are_telling([answer.fields["id"] for answer in arm]):
         return
     asked: set[tuple[str, str, str]] = set()
@@ -173,7 +173,7 @@ def _refuse_repeats(arm: list[Answer]) -> None:
         asked.add(case)
 
 
-def _numbered(arm: list[Answer]) -> Iterator[Record]:
+def _numbered(arm: list[AnswerRow]) -> Iterator[Record]:
     """With ids as the dataset reader gives them."""
     ids = unique_ids(without_point(answer.fields["id"]) for answer in arm)
     for (_, fields), unique in zip(arm, ids, strict=True):

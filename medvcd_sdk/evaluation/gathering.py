@@ -12,7 +12,7 @@ from medvcd_sdk.evaluation.answer_files import COLUMNS as ANSWER_COLUMNS
 from medvcd_sdk.evaluation.answer_files import read_answers
 from medvcd_sdk.evaluation.datasets.reading import COLUMNS, DatasetFile, read_dataset, value_of
 from medvcd_sdk.evaluation.items import Item, Record, grouped
-from medvcd_sdk.evaluation.runs.editions import Case, Change, Pixels, changes_between
+from medvcd_sdk.evaluation.runs.editions import AnswerTraits, EditionChange, Pixels, changes_between
 from medvcd_sdk.evaluation.runs.folder import MANIFEST, Run, changes, read_run
 from medvcd_sdk.evaluation.runs.upgrading import upgraded
 
@@ -164,12 +164,12 @@ def _editions_apart(runs: Sequence[Run]) -> set[int]:
     }
 
 
-def _changes_in(*runs: Run) -> list[Change]:
+def _changes_in(*runs: Run) -> list[EditionChange]:
     """Scoring opens no image, so one whose name does not tell its format may be a DICOM file."""
     loaded = [each for run in runs for each in run.manifest["loaded"].items()]
     thinkers = {name for name, facts in loaded if facts.get("thinks")}
     return changes_between(
-        Case(
+        AnswerTraits(
             run.editions[record.key],
             record.family,
             record.is_closed,

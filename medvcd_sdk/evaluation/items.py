@@ -59,13 +59,17 @@ class Record:
     """
 
     id: str
-    method: str  # The arm's label, different for each setting: "medvcd(alpha=0.5)".
-    family: str = ""  # The method's registered name: "medvcd".
+    method: str
+    """The arm's label, different for each setting: "medvcd(alpha=0.5)"."""
+    family: str = ""
+    """The method's registered name: "medvcd"."""
     model: str = ""
     dataset: str = ""
     seed: int = 0
-    condition: str = "clean"  # Or "noise(...)" or "attack(...)", with the settings.
-    search: str = "greedy"  # Or "beams=2" or "sample", then any other settings of `generate`.
+    condition: str = "clean"
+    """Or "noise(...)" or "attack(...)", with the settings."""
+    search: str = "greedy"
+    """Or "beams=2" or "sample", then any other settings of `generate`."""
     image: str = ""
     kind: Kind = "open"
     question: str = ""
@@ -76,14 +80,19 @@ class Record:
     closed: bool = False
     tags: Mapping[str, str] = field(default_factory=dict, hash=False)
     reply: str = ""
-    choices: Mapping[str, float] | None = None  # A probability for each of `Item.choices`.
+    choices: Mapping[str, float] | None = None
+    """A probability for each of `Item.choices`."""
     confidence: float | None = None
-    abstained: bool = False  # The confidence is under a tuned threshold. The reply is still kept.
+    abstained: bool = False
+    """The confidence is under a tuned threshold. The reply is still kept."""
     stop_reason: str | None = None
     new_tokens: int | None = None
-    seconds: float | None = None  # An equal share of its batch's time.
-    error: str | None = None  # Why there is no reply. The item still counts, as wrong.
-    fit: float | None = None  # The probability that the answer is any of the choices.
+    seconds: float | None = None
+    """An equal share of its batch's time."""
+    error: str | None = None
+    """Why there is no reply. The item still counts, as wrong."""
+    fit: float | None = None
+    """The probability that the answer is any of the choices."""
     # The fields of each of `Answer.shown`, `Answer.claims` and `Answer.vetoed`.
     shown: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     claims: Sequence[Mapping[str, Any]] = field(default=(), hash=False)

@@ -13,7 +13,7 @@ from medvcd_sdk.evaluation.metrics.replies import words
 _NAME_THE_ID = "If an id column has another name, pass --column id=NAME."
 
 
-class Answer(NamedTuple):
+class AnswerRow(NamedTuple):
     """A row of an answer file, and the fields of its record."""
 
     row: Row
@@ -33,7 +33,7 @@ class Join:
         self._images = {item.image for item in data.items} - {""}
         self._shared = sorted(column for column in spare if column in data.items[0].columns)
 
-    def records(self, arm: Sequence[Answer]) -> Iterator[Record]:
+    def records(self, arm: Sequence[AnswerRow]) -> Iterator[Record]:
         """One method's answers, in the dataset's order. An item without one counts as wrong."""
         items = self._by_id(arm) or self._by_image(arm) or self._by_key(arm)
         items = items or self._by_position(arm)
@@ -59,7 +59,7 @@ class Join:
             tags: dict[str, Any] = {"tags": {**fields["tags"], **item.tags}}
             yield Record(**fields | item_fields(item) | tags)
 
-    def _by_id(self, arm: Sequence[Answer]) -> list[Item | None]:
+    def _by_id(self, arm: Sequence[AnswerRow]) -> list[Item | None]:
         stated = [without_point(answer.fields["id"]) for answer in arm]
         if not are_telling(stated):
             return []
@@ -71,7 +71,7 @@ class Join:
             self._note("rows that share an id were joined by position among themselves", True)
         return [items.get(id) for id in unique_ids(stated)]
 
-    def _by_image(self, arm: Sequence[Answer]) -> list[Item | None]:
+    def _by_image(self, arm: Sequence[AnswerRow]) -> list[Item | None]:
         items = {item.image: item for item in self._data.items}
         if len(items) < len(self._data.items):
             return []
@@ -84,7 +84,7 @@ class Join:
             raise InputError(f"{self._file} answers an image twice. Keep one answer for each.")
         return found
 
-    def _by_key(self, arm: Sequence[Answer]) -> list[Item | None]:
+    def _by_key(self, arm: Sequence[AnswerRow]) -> list[Item | None]:
         """By whatever both files have that tells the dataset's rows apart, such as an `index`."""
         joins, counters = {}, {}
         for name, ours, theirs in self._keys(arm):
@@ -116,7 +116,7 @@ class Join:
         self._note(f"its rows were joined to {self._data.name} by {name}")
         return found
 
-    def _keys(self, arm: Sequence[Answer]) -> Iterator[tuple[str, list[str], list[str]]]:
+    def _keys(self, arm: Sequence[AnswerRow]) -> Iterator[tuple[str, list[str], list[str]]]:
         """Each possible key's name, with its value in every answer and in every item."""
         items = self._data.items
         for column in self._shared:
@@ -128,7 +128,7 @@ class Join:
             if set(ours) <= set(theirs):  # A prompt may have added to the others.
                 yield " and ".join(names), ours, theirs
 
-    def _first_misfit(self, arm: Sequence[Answer], items: Sequence[Item | None]) -> Row | None:
+    def _first_misfit(self, arm: Sequence[AnswerRow], items: Sequence[Item | None]) -> Row | None:
         """The first row whose question or image shows that it is not about its item."""
         for (row, fields), item in zip(arm, items, strict=False):
             if item is None:
@@ -138,10 +138,10 @@ class Join:
                 return row
         return None
 
-    def _in_order(self, arm: Sequence[Answer]) -> list[Item]:
+    def _in_order(self, arm: Sequence[AnswerRow]) -> list[Item]:
         return self._data.items if len(arm) == len(self._data.items) else self._usual
 
-    def _by_position(self, arm: Sequence[Answer]) -> list[Item | None]:
+    def _by_position(self, arm: Sequence[AnswerRow]) -> list[Item | None]:
         items = self._in_order(arm)
         questions = {answer.fields["question"] for answer in arm}
         checkable = "" not in questions and len(questions) > 1  # A lost row would then show.

@@ -21,7 +21,8 @@ from medvcd_sdk.evaluation.runs.calls import write_call
 from medvcd_sdk.evaluation.runs.config import Experiment
 from medvcd_sdk.evaluation.runs.starting import plan_run
 from medvcd_sdk.evaluation.runs.writing import write_json, writing_to
-from medvcd_sdk.evaluation.scoring import Scores, score_records, within
+from medvcd_sdk.evaluation.scores import Scores, within
+from medvcd_sdk.evaluation.scoring import score_records
 from medvcd_sdk.plugin.tuned_files import FORMAT
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from operator import itemgetter
 
+from medvcd_sdk.asking.answer import Answer
 from medvcd_sdk.claims import Claim, Stance
 from medvcd_sdk.claims.listing import findings_first
 from medvcd_sdk.pages.marking import Span, gist
-from medvcd_sdk.vlm.answer import Answer
 
 # A mark counts as a word, since "<5 mm" is not ">5 mm".
 _WORD = re.compile(r"\w+(?:[.,'’]\w+)*|\S")

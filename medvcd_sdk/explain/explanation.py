@@ -8,6 +8,9 @@ from typing import Any
 
 from PIL.Image import Image
 
+from medvcd_sdk.asking.answer import Answer, Question
+from medvcd_sdk.asking.pictures import images_in
+from medvcd_sdk.asking.studies import slices_shown
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.explain.destination import write_page
 from medvcd_sdk.explain.page import render
@@ -18,10 +21,7 @@ from medvcd_sdk.plugin.adapter import Inputs
 from medvcd_sdk.plugin.dual import DualAdapter
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.plugin.registry import MethodSpec
-from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.model import VLM
-from medvcd_sdk.vlm.pictures import images_in
-from medvcd_sdk.vlm.studies import slices_shown
 
 _POSING = ("system", "template", "allow_blank", "slices", "series")
 

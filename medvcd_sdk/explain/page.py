@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from medvcd_sdk.asking.answer import Answer
 from medvcd_sdk.claims import Claim
 from medvcd_sdk.claims.listing import change_row
 from medvcd_sdk.explain.comparing import are_few, differences, only_in
 from medvcd_sdk.explain.figures import figures
 from medvcd_sdk.explain.recording import Evidence, Floats
 from medvcd_sdk.explain.views import View
-from medvcd_sdk.pages.marking import Marked, Span, mark
-from medvcd_sdk.pages.templates import base64, templates
-from medvcd_sdk.vlm.answer import Answer
+from medvcd_sdk.pages.marking import MarkedText, Span, mark
+from medvcd_sdk.pages.templates import base64, data_url, templates
 
 _TITLES = {
     "plain": "Plain",
@@ -32,7 +32,7 @@ _TITLES = {
 class _Column(NamedTuple):
     title: str
     evidence: Evidence
-    marked: Marked
+    marked: MarkedText
     own: list[Claim]
     """What the other answer does not say."""
     data: Callable[[Claim], dict[str, Any]]
@@ -116,4 +116,4 @@ def _pack(shares: Floats) -> str:
 def _png(image: Image.Image) -> str:
     file = io.BytesIO()
     Image.fromarray(np.asarray(image)).save(file, "PNG")  # Pixels, and no metadata.
-    return f"data:image/png;base64,{base64(file.getvalue())}"
+    return data_url(file.getvalue(), "image/png")

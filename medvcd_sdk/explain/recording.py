@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from medvcd_sdk.asking.answer import Answer
+from medvcd_sdk.asking.forcing import teacher_forcing
+from medvcd_sdk.asking.replies import Replier
+from medvcd_sdk.asking.text import Conversation
 from medvcd_sdk.engine.wrapped import Wrapped
 from medvcd_sdk.methods.medvcd import MedVCD
 from medvcd_sdk.plugin.attention import Attention, Bias, Mix, PromptAttention
 from medvcd_sdk.plugin.method import Branch, ContrastRow, Method, Need, Reading, States
-from medvcd_sdk.vlm.answer import Answer
-from medvcd_sdk.vlm.generating import forced
-from medvcd_sdk.vlm.replies import Replier
-from medvcd_sdk.vlm.text import Conversation
 
 Floats = NDArray[np.float32]
 _STEERING = {Need.HISTORY, Need.BIAS, Need.PROMPT_ATTENTION, Need.HIDDEN_STATES}
@@ -149,13 +149,8 @@ def record(
     log = _Log(visual, len(ids))
     recorder = _Recorder(method=wrapped.method, row=row, log=log)
     uncompiled = Wrapped(wrapped.unwrapped, recorder, wrapped.adapter, None, wrapped.encodings)
-    settings = {
-        "max_new_tokens": len(ids),
-        "num_beams": 1,
-        "logits_processor": [lambda _, scores: forced(scores, [ids[log.step]]), log],
-        "eos_token_id": None,
-        "stop_strings": None,
-    }
+    settings = teacher_forcing(lambda step: [ids[step]], len(ids))
+    settings["logits_processor"].append(log)
     (replayed,), _ = replace(replier, wrapped=uncompiled).write([turns], settings)
     if row:
         answer = replace(answer, image_dependence=replayed.image_dependence)

@@ -13,7 +13,7 @@ from medvcd_sdk.images.dicom_pixels import PixelData, frame_count
 from medvcd_sdk.images.dicom_tags import group, items, numbers_if_any
 from medvcd_sdk.images.dicom_views import dicom_turn, orientation
 from medvcd_sdk.images.limits import check_slices
-from medvcd_sdk.images.planes import Turn
+from medvcd_sdk.images.planes import Reorientation
 
 _PROJECTIONS = ("CR", "DX", "MG", "IO")
 _FRAME_TYPES = ("MRImageFrameTypeSequence", "CTImageFrameTypeSequence", "PETFrameTypeSequence")
@@ -60,7 +60,7 @@ class Slice(NamedTuple):
     frame: int
     thickness: float
     aspect: float
-    turn: Turn
+    turn: Reorientation
     orientation: tuple[float, ...]  # both are empty if the frame has no place
     position: tuple[float, ...]
     contrast: tuple[Any, ...]  # echo number, echo time, inversion time, b-value, image type

@@ -8,7 +8,7 @@ import numpy as np
 from pydicom import Dataset
 
 from medvcd_sdk.images.dicom_tags import group, items, numbers_if_any
-from medvcd_sdk.images.planes import Plane, Turn, view
+from medvcd_sdk.images.planes import Plane, Reorientation, view
 
 _DIRECTIONS = {
     "L": (1, 0, 0),
@@ -32,32 +32,32 @@ def orientation(header: Dataset, frame: int | None) -> tuple[float, ...]:
     return _if_plane(numbers_if_any(plane, "ImageOrientationPatient"))
 
 
-def dicom_turn(header: Dataset, frame: int | None) -> Turn:
+def dicom_turn(header: Dataset, frame: int | None) -> Reorientation:
     """What takes the frame, as it is stored, to the way in which it is read."""
     modality = header.get("Modality") or ""
     if modality in _READ_AS_STORED:
-        return Turn()
+        return Reorientation()
     cosines = orientation(header, frame)
     if modality in _RADIOGRAPHS or (modality in _UNNAMED and not cosines):
         return _radiograph_turn(header, _lettered(header) or cosines)
     if not cosines and modality in _SECTIONS:
         cosines = _lettered(header)
-    return _nearest_view(cosines)[1] if cosines else Turn()
+    return _nearest_view(cosines)[1] if cosines else Reorientation()
 
 
-def _radiograph_turn(header: Dataset, cosines: tuple[float, ...]) -> Turn:
+def _radiograph_turn(header: Dataset, cosines: tuple[float, ...]) -> Reorientation:
     """Only a frontal film has one right view. Laterals face either way, and a decubitus lies."""
     if not cosines or header.get("ViewPosition") not in ("AP", "PA", "", None):
-        return Turn()
+        return Reorientation()
     plane, turn = _nearest_view(cosines)
     is_head_up = not (turn.transposed or turn.upside_down)
     # A hand is read with its fingers up, and so with the head at the bottom.
     is_read_head_up = is_head_up or _READ_HEAD_UP.search(_body_part(header))
-    return turn if plane == "coronal" and is_read_head_up else Turn()
+    return turn if plane == "coronal" and is_read_head_up else Reorientation()
 
 
 @lru_cache(maxsize=16)  # A stack's slices all ask the same.
-def _nearest_view(cosines: tuple[float, ...]) -> tuple[Plane, Turn]:
+def _nearest_view(cosines: tuple[float, ...]) -> tuple[Plane, Reorientation]:
     return view(cosines[:3], cosines[3:])[:2]
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from medvcd_sdk.images.hounsfield import AIR, ct_curve, holds_air, is_ct_of_body
 from medvcd_sdk.images.levels import Array, Curve, Lut, picture_range, range_curve, window_curve
 from medvcd_sdk.images.limits import checked_size
-from medvcd_sdk.images.planes import Turn
+from medvcd_sdk.images.planes import Reorientation
 from medvcd_sdk.images.windows import Pair, WindowError, Windows
 
 USABLE_LEVELS = 32
@@ -44,7 +44,7 @@ class Frame:
     pixel_aspect: float = 1.0  # height over width
     paints: tuple[Paint, ...] = ()  # the last is on top
     overlays_drawn: bool | None = None  # None where the frame has none
-    turn: Turn = Turn()  # noqa: RUF009  # A tuple.
+    turn: Reorientation = Reorientation()  # noqa: RUF009  # A tuple.
 
 
 def render(frame: Frame, windows: Windows | None) -> Image.Image:

@@ -23,7 +23,7 @@ from medvcd_sdk.images.limits import (
     TOO_LARGE,
     check_inflation,
 )
-from medvcd_sdk.images.planes import Turn, view
+from medvcd_sdk.images.planes import Reorientation, view
 from medvcd_sdk.images.series import Series
 from medvcd_sdk.images.windows import Pair
 
@@ -190,7 +190,7 @@ def _read_slices(
     return found
 
 
-def _frame(channels: list[Array], window: Pair | None, aspect: float, turn: Turn) -> Frame:
+def _frame(channels: list[Array], window: Pair | None, aspect: float, turn: Reorientation) -> Frame:
     if channels[0].dtype.names or len(channels) > 1:
         planes = channels if len(channels) > 1 else [channels[0][name] for name in "RGB"]
         return Frame(np.dstack(planes[:3]), pixel_aspect=aspect, turn=turn)

@@ -26,7 +26,7 @@ ORDERS: dict[Plane, str] = {
 }
 
 
-class Turn(NamedTuple):
+class Reorientation(NamedTuple):
     """The transposition and the flips that take a stored slice to the screen. None resamples."""
 
     transposed: bool = False
@@ -45,7 +45,7 @@ class Turn(NamedTuple):
         return stored[::-1] if self.transposed else stored
 
 
-def view(across: ArrayLike, down: ArrayLike) -> tuple[Plane, Turn, Array]:
+def view(across: ArrayLike, down: ArrayLike) -> tuple[Plane, Reorientation, Array]:
     """The nearest plane to slices whose rows run `across` and whose columns run `down`.
 
     Also returns their turn, and the unit normal along which they are put in order.
@@ -57,5 +57,5 @@ def view(across: ArrayLike, down: ArrayLike) -> tuple[Plane, Turn, Array]:
     fit = _SCREENS[plane][:2] @ stored.T
     transposed = abs(fit[0, 1]) + abs(fit[1, 0]) > abs(fit[0, 0]) + abs(fit[1, 1])
     right, bottom = np.diag(fit[:, ::-1] if transposed else fit)
-    turn = Turn(bool(transposed), bool(right < 0), bool(bottom < 0))
+    turn = Reorientation(bool(transposed), bool(right < 0), bool(bottom < 0))
     return plane, turn, normal * np.sign(normal @ _SCREENS[plane][2])

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from medvcd_sdk.images.display import Frame
 from medvcd_sdk.images.limits import checked_size
-from medvcd_sdk.images.planes import Plane, Turn
+from medvcd_sdk.images.planes import Plane, Reorientation
 
 Decode: TypeAlias = Callable[[Sequence[int], bool | None], list[Frame]]
 """Takes slices' indices in viewing order, and whether to draw overlays."""
@@ -21,7 +21,7 @@ class Series:
     plane: Plane | None  # None for frames in time, or images without a position
     stored: tuple[int, int, float]  # width, height, and a pixel's height over its width
     decode: Decode
-    turn: Turn = field(default_factory=Turn)
+    turn: Reorientation = field(default_factory=Reorientation)
     labels: tuple[str, ...] = ()  # what sets it apart, in our own words
     description: str = ""  # free text or a file's name, which may name the patient
     number: int = 1

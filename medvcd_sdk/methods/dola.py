@@ -32,7 +32,8 @@ def divergence(final: Tensor, early: Tensor) -> Tensor:
 class DoLa(Method):
     """Contrasts each token with the early layer that disagrees most with the last.
 
-    As in the authors' code, early states reach the head without the final norm.
+    As in the authors' code, early states reach the head without the final norm, and disagreement
+    is the KL divergence from the mixture. The candidate layers scale with the depth.
     """
 
     name = "dola"

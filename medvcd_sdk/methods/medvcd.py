@@ -35,14 +35,17 @@ class MedVCD(Method):
     mask_ratio: float = 0.25
     """The share of visual tokens hidden from the contrast row."""
     plausibility: float = 0.1
+    """Tokens below this share of the best one's probability are dropped."""
     stop_layer: int | None = None
     """Layers that the contrast row passes: None is all, 0 the pooled embeddings."""
     refresh_every: int = 32
     """Steps between selections, at which SAC's sinks are renewed too. The paper's is 1."""
     seed: int = 0
+    """Of the contrast row's mask, which is drawn once for each call."""
     clusters: int = 8
     """Slots that the pruned keys of each head merge into. 0 drops them."""
     calibrate_on: Literal["weights", "logits"] = "weights"
+    """What SAC scales. "logits" is Eq. 7 as printed."""
     rank_by: Literal["weights", "logits"] = "weights"
     """"logits" is Eq. 4 as printed. It ruins a model, and is here only for study."""
 

@@ -23,7 +23,9 @@ def steer(states: Tensor, direction: Tensor, strength: float) -> Tensor:
 class VISTA(Banded):
     """Steers every MLP's output toward what the image adds, and mixes in late layers' logits.
 
-    The head reads the states that enter `layers`.
+    The head reads the states that enter `layers`. `strength` is the authors' for POPE. Theirs for
+    captions, 0.17, makes SmolVLM-256M write nonsense. The direction is the plain difference of
+    states, without the unit vector that their PCA of one sample adds.
     """
 
     name = "vista"

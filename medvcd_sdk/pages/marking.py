@@ -25,7 +25,7 @@ class Passage(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Marked:
+class MarkedText:
     """One text and its claims, arranged for a page: findings first, then the weakest."""
 
     passages: list[Passage]
@@ -42,7 +42,7 @@ def mark(
     claims: Sequence[Claim],
     vetoed: Sequence[Claim] = (),
     underlined: Sequence[Span] = (),
-) -> Marked:
+) -> MarkedText:
     """Cut `text` at its doubtful, unchecked and withheld claims, and at the `underlined` spans."""
     weakest: dict[Hashable, Claim] = {}  # Each statement is listed once.
     for claim in sorted(claims, key=findings_first):
@@ -78,7 +78,7 @@ def mark(
             for is_lined, run in groupby(places, lined.__getitem__)
         ]
         passages.append(Passage(gaps.get(places[0], []), flags[places[0]], runs))
-    return Marked(passages, doubtful, uncertain, passed, uncalibrated, unchecked, withheld)
+    return MarkedText(passages, doubtful, uncertain, passed, uncalibrated, unchecked, withheld)
 
 
 def statement(claim: Claim) -> tuple[str, str | None, str]:

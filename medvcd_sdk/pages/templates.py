@@ -31,6 +31,11 @@ def templates(package: str) -> Environment:
     return environment
 
 
+def data_url(content: bytes, media_type: str) -> str:
+    """A file as an address that a page can hold."""
+    return f"data:{media_type};base64,{base64(content)}"
+
+
 def base64(content: bytes) -> str:
     """As a data URL or a Content-Security-Policy holds it."""
     return b64encode(content).decode()

@@ -42,6 +42,7 @@ class Need(Enum):
     CLASS_ATTENTION = "the vision tower's class-token attention"
     REWIND = "a cache that can be rewound"
     REVIEW = "side questions on the image's cached prefix"
+    PAST = "the earlier tokens of its answer"
 
 
 ATTENTION_NEEDS = frozenset(
@@ -58,6 +59,7 @@ HOOKS = {
     "early_layers": Need.EARLY_LOGITS,
     "edit_states": Need.HIDDEN_STATES,
     "reviewer": Need.REVIEW,
+    "score_with_past": Need.PAST,
 }
 """The hooks that run only if `needs` has their need."""
 
@@ -147,6 +149,15 @@ class Step:
     """From the contrast row or the branch."""
     early: Tensor | None
     """The head applied to the states entering `early_layers`: (batch, layers, vocabulary)."""
+
+
+class Past(NamedTuple):
+    """Each row's answer so far. Under beam search, both fields follow their beam."""
+
+    tokens: Tensor
+    """The ids that have been generated: (batch, `Step.index`)."""
+    memory: dict[str, Tensor]
+    """The method's own, empty at the first step. Store batch-first tensors in it."""
 
 
 @dataclass(frozen=True)
@@ -303,6 +314,14 @@ class Method:
     def score(self, step: Step) -> Tensor:
         """Return the logits that the search sees: (batch, vocabulary)."""
         return step.logits
+
+    def score_with_past(self, step: Step, past: Past) -> Tensor:
+        """Takes the place of `score`, for a method that keeps state or reads its earlier tokens.
+
+        Called with Need.PAST, once for each step and in order. It is never compiled, so it may
+        branch on a tensor's values.
+        """
+        raise NotImplementedError
 
     def log_probabilities(self, step: Step, scored: Tensor) -> Tensor:
         """What an Answer reports, from the result of `score`. No token's is cut off."""

@@ -5,10 +5,15 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from typing import Any
 
+from medvcd_sdk.asking.answer import Answer, Question
+from medvcd_sdk.asking.batching import batches, failing_alone
+from medvcd_sdk.asking.generating import MAX_NEW_TOKENS, PLAIN_SAMPLING
+from medvcd_sdk.asking.pictures import slices_apart
+from medvcd_sdk.asking.studies import PendingStudy, Studies, sources_of, unread
+from medvcd_sdk.checking.verifier import Verifier
 from medvcd_sdk.claims import Verification
 from medvcd_sdk.images import read_image
 from medvcd_sdk.plugin.method import Need
@@ -25,13 +30,7 @@ from medvcd_sdk.serve.request import (
     TextPart,
     VerifyRequest,
 )
-from medvcd_sdk.vlm.answer import Answer, Question
-from medvcd_sdk.vlm.batching import batches
-from medvcd_sdk.vlm.generating import MAX_NEW_TOKENS, PLAIN_SAMPLING
 from medvcd_sdk.vlm.model import VLM
-from medvcd_sdk.vlm.pictures import slices_apart
-from medvcd_sdk.vlm.studies import Studies, Unread, sources_of, unread
-from medvcd_sdk.vlm.verifier import Verifier
 
 Served = VLM | Verifier
 _LEFT = Refusal(408, "The client left.")
@@ -50,10 +49,10 @@ class Job:
     has_left: Callable[[], bool]
 
 
-class Row(ABC):
+class ReadRequest(ABC):
     """A job whose files are read."""
 
-    company: Hashable
+    batch_key: Hashable
     """Rows that agree in this may be asked together."""
 
     def __init__(self, job: Job, served: Served, ask: Callable[[], Question]) -> None:
@@ -65,24 +64,24 @@ class Row(ABC):
     @staticmethod
     @abstractmethod
     def ask(rows: Sequence[Any]) -> Sequence[Any]:
-        """The result for each of these rows of one company."""
+        """The result for each of these rows, which have one `batch_key`."""
 
     def finish(self, result: Any) -> None:
         """Send it to the client."""
         self.job.send(result)
 
 
-class VerifyRow(Row):
+class ReadVerifyRequest(ReadRequest):
     """A report to check against its image."""
 
     def __init__(self, served: Served, job: Job, request: VerifyRequest) -> None:
         super().__init__(job, served, lambda: Question(_image(request.image), request.text))
         self.verifier = served if isinstance(served, Verifier) else served.verifier
         self.allow_blank = request.allow_blank
-        self.company = self if self.pixels >= HEAVY else (VerifyRow, self.allow_blank)
+        self.batch_key = self if self.pixels >= HEAVY else (ReadVerifyRequest, self.allow_blank)
 
     @staticmethod
-    def ask(rows: "Sequence[VerifyRow]") -> list[Verification]:
+    def ask(rows: "Sequence[ReadVerifyRequest]") -> list[Verification]:
         return rows[0].verifier.verify_batch(
             [(row.question.image, row.question.text) for row in rows],
             allow_blank=rows[0].allow_blank,
@@ -91,7 +90,7 @@ class VerifyRow(Row):
         )
 
 
-class ChatRow(Row):
+class ReadChatRequest(ReadRequest):
     """A question, with the model and the settings to ask it with."""
 
     def __init__(self, vlm: VLM, job: Job, request: ChatRequest) -> None:
@@ -116,7 +115,7 @@ class ChatRow(Row):
         self.streams = request.stream and stepwise and not search.get("threshold", tuned.threshold)
         # Only a search that looks neither back nor ahead writes the same start whatever its limit.
         any_limit = stepwise and not (Need.REVIEW in method.needs or config.forced_eos_token_id)
-        self.company = (
+        self.batch_key = (
             self.vlm.prompter,
             repr(self.method),
             repr(self.settings),
@@ -125,10 +124,10 @@ class ChatRow(Row):
         )
         # Other rows would draw from a seeded one's generator, or wait for a heavy one's images.
         if request.seed is not None or self.pixels >= HEAVY:
-            self.company = self
+            self.batch_key = self
 
     @staticmethod
-    def ask(rows: "Sequence[ChatRow]") -> list[Answer]:
+    def ask(rows: "Sequence[ReadChatRequest]") -> list[Answer]:
         longest, written = max(row.limit for row in rows), [""] * len(rows)
 
         def on_text(index: int, piece: str) -> None:
@@ -191,59 +190,59 @@ def _part(part: TextPart | ImagePart) -> dict[str, Any]:
 
 def _image(given: ImageFile) -> Any:
     shown = unread(given.file, given.series, window=given.window, frame=given.frame)
-    if isinstance(shown, Unread):
+    if isinstance(shown, PendingStudy):
         return shown
     return read_image(given.file, frame=given.frame, window=given.window)
 
 
-def _row(served: Served, job: Job) -> Row:
+def _row(served: Served, job: Job) -> ReadRequest:
     if isinstance(job.request, VerifyRequest):
-        return VerifyRow(served, job, job.request)
+        return ReadVerifyRequest(served, job, job.request)
     if isinstance(served, VLM) and isinstance(job.request, ChatRequest):
-        return ChatRow(served, job, job.request)
+        return ReadChatRequest(served, job, job.request)
     raise Refusal(400, "This server has no model to chat with. Start it with --model.")
 
 
-def prepared(served: Served, job: Job) -> Row | None:
+def prepared(served: Served, job: Job) -> ReadRequest | None:
     """The job's row, or None once its client has been told why it has none."""
-    row: Row | Refusal = _LEFT if job.has_left() else _attempt(partial(_row, served, job))
-    if isinstance(row, Row):
-        return row
-    job.send(row)
-    return None
+    if job.has_left():
+        job.send(_LEFT)
+        return None
+    try:
+        return _row(served, job)
+    except Exception as error:
+        job.send(refusal_for(error))
+        return None
 
 
-def answer_all(given: Sequence[Row]) -> None:
+def answer_all(given: Sequence[ReadRequest]) -> None:
     """Send each row its answer, or why it has none. Nothing that a request causes is raised."""
-    groups: dict[Hashable, list[Row]] = defaultdict(list)
+    groups: dict[Hashable, list[ReadRequest]] = defaultdict(list)
     for row in given:
-        groups[row.company].append(row)
+        groups[row.batch_key].append(row)
     for rows in groups.values():
         # Split as `ask_batch` would, so that no answer waits for those of another batch.
         for batch in batches([row.question for row in rows], len(rows)):
             _answer([rows[index] for index in batch])
 
 
-def _attempt(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except Exception as error:
-        return refusal_for(error)
+def _answer(batch: list[ReadRequest]) -> None:
+    left: set[ReadRequest] = set()
 
+    def ask(given: list[ReadRequest]) -> list[tuple[ReadRequest, Any]]:
+        for row in given:
+            if row not in left and row.job.has_left():
+                left.add(row)
+                row.job.send(_LEFT)
+        rows = [row for row in given if row not in left]
+        try:
+            return list(zip(rows, rows[0].ask(rows), strict=True)) if rows else []
+        except Exception as error:
+            raise refusal_for(error) from None
 
-def _answer(given: Sequence[Row]) -> None:
-    rows = []
-    for row in given:
-        if row.job.has_left():
-            row.job.send(_LEFT)
-        else:
-            rows.append(row)
-    answers = _attempt(partial(rows[0].ask, rows)) if rows else []
-    if not isinstance(answers, Refusal):
-        for row, answer in zip(rows, answers, strict=True):
-            row.finish(answer)
-    elif len(rows) == 1:
-        rows[0].job.send(answers)
-    else:
-        for row in rows:
-            _answer([row])
+    def refuse(row: ReadRequest, refusal: Any) -> list[tuple[ReadRequest, Any]]:
+        row.job.send(refusal)
+        return []
+
+    for row, result in failing_alone(ask, batch, refuse, retries=lambda _: True):
+        row.finish(result)

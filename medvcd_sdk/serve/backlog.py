@@ -4,7 +4,7 @@ import threading
 from itertools import count
 from queue import PriorityQueue, Queue
 
-from medvcd_sdk.serve.answering import Job, Row, Served, prepared
+from medvcd_sdk.serve.answering import Job, ReadRequest, Served, prepared
 from medvcd_sdk.serve.files import HEAVY
 
 
@@ -14,12 +14,12 @@ class Backlog:
     def __init__(self, vlm: Served, batch_size: int) -> None:
         self._vlm, self._arrivals = vlm, count()
         self._unread: PriorityQueue[tuple[float, int, Job]] = PriorityQueue()
-        self._read: Queue[Row | None] = Queue(batch_size)  # Bounds the pixels that wait.
+        self._read: Queue[ReadRequest | None] = Queue(batch_size)  # Bounds the pixels that wait.
         self.waiting = 0
         """How many requests it holds."""
         threading.Thread(target=self._read_all, daemon=True).start()
 
-    def rows_for(self, jobs: list[Job]) -> list[Row]:
+    def rows_for(self, jobs: list[Job]) -> list[ReadRequest]:
         """The rows to answer now: those of the light jobs, then some that have been read."""
         rows = []
         for job in jobs:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from medvcd_sdk.asking.answer import Answer
 from medvcd_sdk.serve.request import ChatRequest, Refusal
-from medvcd_sdk.vlm.answer import Answer
 
 JSON = dict[str, Any]
 END_OF_STREAM = "data: [DONE]\n\n"

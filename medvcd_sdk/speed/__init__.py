@@ -1,4 +1,4 @@
-"""Optional speed. Without this package everything works but `compile=True`, only slower."""
+"""Quicker ways to run the engine's steps, which change nothing but rounding."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,8 +8,8 @@ from typing import Any
 from transformers import DynamicCache, DynamicLayer
 
 from medvcd_sdk.engine.attention import SteeredAttention
-from medvcd_sdk.engine.plan import NoSpeedUps, Plan
-from medvcd_sdk.engine.prefill import Prefilled
+from medvcd_sdk.engine.forward import Prefilled
+from medvcd_sdk.engine.plan import Plan, Runtime
 from medvcd_sdk.hf.loop import PreparedCall
 from medvcd_sdk.plugin.adapter import Adapter
 from medvcd_sdk.plugin.method import Method, Need
@@ -24,10 +24,10 @@ from medvcd_sdk.speed.static import StaticSteps
 from medvcd_sdk.speed.tower import quicken_tower
 from medvcd_sdk.speed.weights import PackedWeights
 
-__all__ = ["Compiler", "DraftSources", "PackedWeights", "SpeedUps"]
+__all__ = ["Compiler", "DraftSources", "FastRuntime", "PackedWeights"]
 
 
-class SpeedUps(NoSpeedUps):
+class FastRuntime(Runtime):
     """Quicker forms of some layers, and a cache that is written in place. With a compiler the
     steps are compiled, and with sources tokens are drafted."""
 

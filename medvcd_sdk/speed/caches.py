@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 from transformers import DynamicLayer
 from transformers.cache_utils import CacheLayerMixin
 
-from medvcd_sdk.engine.attention import spare_room
+from medvcd_sdk.engine.attention_state import spare_room
 from medvcd_sdk.engine.passes import prepend_by_copying
 
 
-class Fronts:
+class ExtraKeyBuffers:
     """Knows the buffer behind the keys and values that layers handed out in one pass."""
 
     def __init__(self, size: int) -> None:
@@ -46,7 +46,7 @@ class Fronts:
 class GrowingLayer(DynamicLayer):
     """Stands in for a full-attention layer during one call's decoding."""
 
-    def __init__(self, layer: DynamicLayer, fronts: Fronts) -> None:
+    def __init__(self, layer: DynamicLayer, fronts: ExtraKeyBuffers) -> None:
         super().__init__()
         self.is_initialized, self.device = True, layer.keys.device
         self.keys, self.values = layer.keys, layer.values
@@ -88,7 +88,7 @@ class FixedLayer(CacheLayerMixin):
 
     is_compileable = True
 
-    def __init__(self, layer: Any, fronts: Fronts, slot: Tensor, length: int) -> None:
+    def __init__(self, layer: Any, fronts: ExtraKeyBuffers, slot: Tensor, length: int) -> None:
         super().__init__()
         self.keys, self.values, self.is_sliding = layer.keys, layer.values, layer.is_sliding
         self.fronts, self.slot, self.length, self.is_initialized = fronts, slot, length, True
@@ -121,7 +121,9 @@ class FixedLayer(CacheLayerMixin):
 class PackedLayer(FixedLayer):
     """Writes each key of a packed pass to its own row and slot."""
 
-    def __init__(self, layer: Any, fronts: Fronts, rows: Tensor, slots: Tensor, keys: int) -> None:
+    def __init__(
+        self, layer: Any, fronts: ExtraKeyBuffers, rows: Tensor, slots: Tensor, keys: int
+    ) -> None:
         super().__init__(layer, fronts, slots, keys)
         self._places = rows, None, slots
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import DynamicCache
 
+from medvcd_sdk.engine.forward import Prefilled
 from medvcd_sdk.engine.plan import Plan
-from medvcd_sdk.engine.prefill import Prefilled
 from medvcd_sdk.engine.schedule import Schedule
 from medvcd_sdk.engine.tokens import prompt_ids, real_tokens
 from medvcd_sdk.hf.caches import length_of

@@ -15,7 +15,7 @@ from medvcd_sdk.hf.caches import self_attention_cache
 from medvcd_sdk.hf.copying import hooks_on
 from medvcd_sdk.hf.loop import Kwargs
 from medvcd_sdk.plugin.method import Step
-from medvcd_sdk.speed.caches import Fronts, GrowingLayer
+from medvcd_sdk.speed.caches import ExtraKeyBuffers, GrowingLayer
 from medvcd_sdk.speed.weights import PackedWeights
 from medvcd_sdk.store import map_tensors
 
@@ -36,7 +36,7 @@ class GrowingSteps(Steps):
     ) -> None:
         super().__init__(model, cache, branched=branched)
         self._weights = weights
-        self._fronts = Fronts(model.attention.extra_keys if model.attention else 0)
+        self._fronts = ExtraKeyBuffers(model.attention.state.extra_keys if model.attention else 0)
         self._layers = self_attention_cache(cache).layers
         self._replaced = {
             index: layer

@@ -12,7 +12,7 @@ from medvcd_sdk.engine.forward import SteeredModel
 from medvcd_sdk.engine.packed import PackedPass
 from medvcd_sdk.engine.tokens import map_tokens
 from medvcd_sdk.hf.loop import Kwargs
-from medvcd_sdk.speed.caches import Fronts, PackedLayer
+from medvcd_sdk.speed.caches import ExtraKeyBuffers, PackedLayer
 from medvcd_sdk.speed.compiler import Compiler
 from medvcd_sdk.speed.graphs import FreeDims
 from medvcd_sdk.speed.static import SharedWork, StaticSteps
@@ -118,7 +118,7 @@ class PackedSteps(StaticSteps):
             self._packed = {n: t.clone() for n, t in (packed | self._per_token(packed)).items()}
 
     def _packed_step(self, shared_work: SharedWork) -> list[Tensor]:
-        fronts, real = Fronts(self._front), self._inputs["attention_mask"]
+        fronts, real = ExtraKeyBuffers(self._front), self._inputs["attention_mask"]
         layout: dict[str, Any] = {name: self._packed[name] for name in _LAYOUT}
         now = PackedPass(
             **layout,

@@ -37,7 +37,7 @@ class ReplayedAttention(SteeredAttention):
         method = self.method
         self._treats_layers_alike = (
             method.renews_together
-            and method.compiles_refresh(self.capacity)
+            and method.compiles_refresh(self.state.capacity)
             and method.needs.isdisjoint({Need.ATTENTION, Need.PROMPT_ATTENTION})
         )
 
@@ -67,21 +67,23 @@ class ReplayedAttention(SteeredAttention):
             return attend(
                 now, site, query, key, value, attention_mask, scaling, softcap, position_bias
             )
-        history = self.layers[site].per_key
+        history = self.state.layers[site].per_key
         inputs, names = [query, key, value, *history.values()], list(history)
         steered = self.method.steers_layer(self.sites[site].layer)
         kind = id(attention_mask), scaling, steered, *((t.shape, t.dtype) for t in inputs)
 
         def work(held: Sequence[Tensor]) -> Stores:
-            self.layers[site] = Memory(dict(zip(names, held[3:], strict=True)))
-            self.fused[site] = Memory()
+            self.state.layers[site] = Memory(dict(zip(names, held[3:], strict=True)))
+            self.state.fused[site] = Memory()
             own = replace(now, notes=AttentionNotes(visibilities=now.notes.visibilities))
             output, _ = attend(own, site, held[0], held[1], held[2], attention_mask, scaling)
-            memories = self.layers[site], self.fused[site], *own.notes.history
+            memories = self.state.layers[site], self.state.fused[site], *own.notes.history
             return [{"output": output}, *(s for m in memories for s in (m.per_key, m.other))]
 
         first, *stores = _copies(self._run(kind, work, inputs))
-        self.layers[site], self.fused[site], *earlier = map(Memory, stores[::2], stores[1::2])
+        self.state.layers[site], self.state.fused[site], *earlier = map(
+            Memory, stores[::2], stores[1::2]
+        )
         now.notes.history += earlier
         now.notes.sites_run += 1
         if site == len(self.sites) - 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Cache
 
-from medvcd_sdk.engine.attention import spare_room
+from medvcd_sdk.engine.attention_state import spare_room
 from medvcd_sdk.engine.cutoff import Scored
 from medvcd_sdk.engine.decode import Steps
 from medvcd_sdk.engine.forward import SteeredModel
@@ -21,7 +21,7 @@ from medvcd_sdk.hf.encodings import settings_of
 from medvcd_sdk.hf.loop import Kwargs
 from medvcd_sdk.hf.routing import attention_kernel
 from medvcd_sdk.plugin.method import Step
-from medvcd_sdk.speed.caches import FixedLayer, Fronts
+from medvcd_sdk.speed.caches import ExtraKeyBuffers, FixedLayer
 from medvcd_sdk.speed.compiler import Compiler, code_digests
 from medvcd_sdk.speed.graphs import FreeDims, end_piece, in_first_piece
 from medvcd_sdk.speed.layers import is_plain_linear
@@ -65,7 +65,7 @@ class StaticSteps(Steps):
         assert model.attention
         self._compiler, self._packer, self._attention = compiler, weights, model.attention
         self._layers = [layer for layer in cache.layers if layer.keys is not None]
-        self._device, self._front = self._layers[0].keys.device, model.attention.extra_keys
+        self._device, self._front = self._layers[0].keys.device, model.attention.state.extra_keys
         self._length, self._capacity, self._keys = self.prompt_length, 0, 0
         self._rows = list(range(len(self._layers[0].keys)))
         """Where each of the search's rows is kept."""
@@ -178,7 +178,7 @@ class StaticSteps(Steps):
             before = 0 if self._capacity else self._front + self._length - held
             padding = (0, 0, before, self._front + capacity - before - held)
             layer.keys, layer.values = pad(layer.keys, padding), pad(layer.values, padding)
-        self._attention.reserve(capacity)
+        self._attention.state.reserve(capacity)
         self._capacity = capacity
         for (holder, name), _ in self._state():
             holder[name] = holder[name].clone(memory_format=torch.contiguous_format)
@@ -190,7 +190,9 @@ class StaticSteps(Steps):
             ((vars(layer), name), 2) for layer in self._layers for name in ("keys", "values")
         ]
         crossing = [site.cross for site in self._attention.sites]
-        for memory, cross in zip(self._attention.memories, [False, *crossing * 2], strict=True):
+        for memory, cross in zip(
+            self._attention.state.memories, [False, *crossing * 2], strict=True
+        ):
             for name, tensor in memory.per_key.items():
                 state.append(((memory.per_key, name), None if cross else tensor.ndim - 1))
             state += [((memory.other, name), None) for name in memory.other]
@@ -232,7 +234,7 @@ class StaticSteps(Steps):
         return length if self._compiler else self._keys
 
     def _step(self, refresh: bool, catches_up: bool, shared_work: SharedWork) -> list[Tensor]:
-        fronts, (slot, index, waiting) = Fronts(self._front), self._numbers.values()
+        fronts, (slot, index, waiting) = ExtraKeyBuffers(self._front), self._numbers.values()
         length = self._keys_shown()
         layers = [
             layer if layer.keys is None else FixedLayer(layer, fronts, slot, length)

@@ -63,7 +63,7 @@ def quicken_tower(adapter: Adapter) -> None:
         elif isinstance(module, nn.Conv2d) and module.stride == module.kernel_size:
             is_plain = type(module) is nn.Conv2d and module.padding_mode == "zeros"
             if is_plain and must_widen(module.weight):
-                module.forward = partial(_float_convolution, module)
+                vars(module)["forward"] = partial(_float_convolution, module)
             # The tokens inherit the patches' layout, and every layer would copy them out of it.
             module.register_forward_hook(_with_channels_last)
 
@@ -71,7 +71,7 @@ def quicken_tower(adapter: Adapter) -> None:
 def _float_convolution(layer: nn.Conv2d, pixels: Tensor) -> Tensor:
     """torch's own 16-bit one takes a hundred times as long."""
     bias = None if layer.bias is None else layer.bias.float()
-    steps = layer.stride, layer.padding, layer.dilation, layer.groups
+    steps: Any = layer.stride, layer.padding, layer.dilation, layer.groups
     return conv2d(pixels.float(), layer.weight.float(), bias, *steps).to(pixels.dtype)
 
 

@@ -78,18 +78,21 @@ def _watched(method: Method) -> Method:
         expect(need in method.needs, f"the branch of {name} takes {need}, which `needs` lacks")
         return made
 
-    def score(step: Step) -> Tensor:
-        own = replace(step, logits=step.logits.clone())
-        scored = method.score(own)
-        expect(
-            isinstance(scored, Tensor) and scored.shape == step.logits.shape,
-            f"`score` of {name} does not return a tensor shaped like `step.logits`",
-        )
-        expect(
-            not method.cutoff or own.logits.equal(step.logits),
-            f"`score` of {name} writes to `step.logits`, by which its cutoff is judged",
-        )
-        return scored
+    def scoring(hook: str) -> Any:
+        def checked(step: Step, *rest: Any) -> Tensor:
+            own = replace(step, logits=step.logits.clone())
+            scored: Tensor = getattr(method, hook)(own, *rest)
+            expect(
+                isinstance(scored, Tensor) and scored.shape == step.logits.shape,
+                f"`{hook}` of {name} does not return a tensor shaped like `step.logits`",
+            )
+            expect(
+                not method.cutoff or own.logits.equal(step.logits),
+                f"`{hook}` of {name} writes to `step.logits`, by which its cutoff is judged",
+            )
+            return scored
+
+        return checked
 
     def returning(hook: str, kind: type) -> Any:
         def checked(*args: Any) -> Any:
@@ -104,7 +107,8 @@ def _watched(method: Method) -> Method:
     kinds = {"attention_bias": Bias, "attend_prompt": Tensor, "edit_states": Tensor}
     watched = copy(method)
     vars(watched).update({hook: returning(hook, kind) for hook, kind in kinds.items()})
-    vars(watched).update(attend=attend, branch=branch, score=score)
+    vars(watched).update({hook: scoring(hook) for hook in ("score", "score_with_past")})
+    vars(watched).update(attend=attend, branch=branch)
     return watched
 
 
@@ -138,7 +142,11 @@ def _check_greedy(wrapped: Wrapped, prompt: Inputs) -> None:
     else:
         expect(same, f"{method.name} changes the scores, though its `needs` are empty")
     # A method that only cuts tokens off, searches or reviews need not move the others' odds.
-    if method.needs - {Need.LOGITS} and not method.search() and Need.REVIEW not in method.needs:
+    if (
+        method.needs - {Need.LOGITS, Need.PAST}
+        and not method.search()
+        and Need.REVIEW not in method.needs
+    ):
         expect(
             _moves_the_odds(first, bare, wrapped.dtype),
             f"among the tokens that it keeps, {method.name} changes the odds by no more than "

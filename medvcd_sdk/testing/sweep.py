@@ -21,7 +21,7 @@ _REAL_WEIGHTS = {"idefics3": "SmolVLM"}
 _START, _END = "<!-- sweep -->", "<!-- /sweep -->"
 
 
-class Outcome(StrEnum):
+class SweepOutcome(StrEnum):
     """How a model type fares in the sweep."""
 
     PASSES = "passes"
@@ -32,18 +32,18 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Result:
+class SweepResult:
     """One model type's outcome, and the reason for it."""
 
     model_type: str
-    outcome: Outcome
+    outcome: SweepOutcome
     detail: str
     """The adapter's name, or the reason."""
 
 
-def check_type(model_type: str) -> Result:
+def check_type(model_type: str) -> SweepResult:
     """Build a tiny random model of this type, and run the adapter's conformance check on it."""
-    recipe, failure = RECIPES[model_type], Outcome.NOT_BUILDABLE
+    recipe, failure = RECIPES[model_type], SweepOutcome.NOT_BUILDABLE
     try:
         model = build(model_type)
         try:
@@ -51,18 +51,18 @@ def check_type(model_type: str) -> Result:
         except UnsupportedError as refusal:
             # The cause stands between the model's name and the remedy.
             cause = str(refusal).split(": ", 1)[-1].split(". ")[0].removesuffix(".")
-            return Result(model_type, Outcome.REFUSED, cause)
+            return SweepResult(model_type, SweepOutcome.REFUSED, cause)
         inputs = one_image_prompt(model, recipe)
-        failure = Outcome.FAILS
+        failure = SweepOutcome.FAILS
         check_adapter(model, inputs, packed=recipe.packed)
     except BareModelFault as fault:
-        return Result(model_type, Outcome.BARE_MODEL_FAILS, str(fault))
+        return SweepResult(model_type, SweepOutcome.BARE_MODEL_FAILS, str(fault))
     except Exception as error:
-        return Result(model_type, failure, shorten(f"{type(error).__name__}: {error}", 200))
-    return Result(model_type, Outcome.PASSES, f"`{adapter.name}`")
+        return SweepResult(model_type, failure, shorten(f"{type(error).__name__}: {error}", 200))
+    return SweepResult(model_type, SweepOutcome.PASSES, f"`{adapter.name}`")
 
 
-def support_table(results: Sequence[Result]) -> str:
+def support_table(results: Sequence[SweepResult]) -> str:
     """The counts and a row for each type, in Markdown."""
     counts = Counter(result.outcome for result in results)
     lines = [
@@ -70,7 +70,7 @@ def support_table(results: Sequence[Result]) -> str:
         "",
         "| Result | Types |",
         "|---|---|",
-        *(f"| {outcome} | {counts[outcome]} |" for outcome in Outcome),
+        *(f"| {outcome} | {counts[outcome]} |" for outcome in SweepOutcome),
         "",
         "| Type | Result | Adapter or reason | Ran on real weights |",
         "|---|---|---|---|",

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from medvcd_sdk.checking.calibrated import are_alike, card_image
 from medvcd_sdk.plugin.witness import Floats, Sample, Witness
 from medvcd_sdk.testing.probes import expect
-from medvcd_sdk.vlm.checking import are_alike, card_image
 
 _FINDINGS = ("cardiomegaly", "pleural effusion")
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from medvcd_sdk.asking.answer import Answer, Question
+from medvcd_sdk.asking.pictures import Pictures, images_in
 from medvcd_sdk.engine.wrapped import WrappedDual
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.plugin.dual import NO_TEXT, DualPrompter
 from medvcd_sdk.plugin.registry import MethodSpec, unknown
 from medvcd_sdk.prompts import wordings
-from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.model import VLM, Reply
-from medvcd_sdk.vlm.pictures import Pictures, images_in
 
 # These have no say in a generative model's choice either, so one call may serve both kinds.
 _IDLE_SETTINGS = ("do_sample", "max_new_tokens", "num_beams", "seed")

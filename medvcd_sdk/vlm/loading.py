@@ -57,6 +57,10 @@ def load(
     the checkpoint lacks, such as {"base": folder}. `synonyms` is a file of further names for
     findings, and `calibration` one from `medvcd calibrate`. `compile` and `draft` are as in
     `wrap`, and `options` are the method's.
+
+    `processor_kwargs` go to the image processor or the chat template, and `revision` and
+    `model_kwargs` to `from_pretrained`. `cache_bytes` bounds the remembered image encodings and
+    prompt prefixes. 0 keeps none, and also turns `draft` off.
     """
     names = None if synonyms is None else read_synonyms(synonyms)
     fitted = None if calibration is None else read_calibration(calibration)

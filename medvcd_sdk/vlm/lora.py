@@ -14,9 +14,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from medvcd_sdk.checking.identity import keeping_identity
 from medvcd_sdk.errors import CheckpointError
 from medvcd_sdk.plugin.loader import Checkpoint
-from medvcd_sdk.vlm.identity import keeping_identity
 
 # LLaVA's training script saves the projector beside the adapter, under this name.
 _TRAINED_WHOLE = "non_lora_trainables.bin"

@@ -9,33 +9,33 @@ from typing import Any, Literal, Self
 
 from PIL.Image import Image
 
+from medvcd_sdk.asking.answer import Answer, Question, as_question, check_choices
+from medvcd_sdk.asking.batching import batches, failed_answer, failing_alone
+from medvcd_sdk.asking.generating import check_settings
+from medvcd_sdk.asking.messages import Exchange, read_template
+from medvcd_sdk.asking.prefixes import Prefixes
+from medvcd_sdk.asking.replies import Replier
+from medvcd_sdk.asking.studies import Studies, slices_shown, sources_of
+from medvcd_sdk.asking.text import Text
 from medvcd_sdk.calibration import Calibration
+from medvcd_sdk.checking.answers import AnswerCheck, awaits_the_image
+from medvcd_sdk.checking.calibrated import Checker
+from medvcd_sdk.checking.grounded import Grounded
+from medvcd_sdk.checking.photographs import is_calibrated_on
+from medvcd_sdk.checking.verifier import Verifier
 from medvcd_sdk.claims import Claim, Synonyms, Verification
 from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.engine.wrapped import Wrapped, wrap
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
 from medvcd_sdk.hf.encodings import EncodingCache, model_stamp
 from medvcd_sdk.hf.loop import end_tokens
-from medvcd_sdk.methods.grounded import Grounded
 from medvcd_sdk.plugin.dual import DualPrompter
 from medvcd_sdk.plugin.loader import Prompter
 from medvcd_sdk.plugin.method import Method
 from medvcd_sdk.plugin.registry import MethodSpec, make_method
 from medvcd_sdk.prompts import Choices, Messages, Template, kind_of
-from medvcd_sdk.vlm.answer import Answer, Question, as_question, check_choices
-from medvcd_sdk.vlm.batching import batches, failing_alone
-from medvcd_sdk.vlm.checking import Checker
-from medvcd_sdk.vlm.generating import check_settings
-from medvcd_sdk.vlm.grounding import Grounding, awaits_the_image
-from medvcd_sdk.vlm.messages import Exchange, read_template
-from medvcd_sdk.vlm.photographs import is_everyday_photograph, is_fitted_model
-from medvcd_sdk.vlm.prefixes import Prefixes
-from medvcd_sdk.vlm.replies import Replier
 from medvcd_sdk.vlm.streaming import OnText, ShouldStop, Stream, Watcher
-from medvcd_sdk.vlm.studies import Studies, slices_shown, sources_of
-from medvcd_sdk.vlm.text import Text
 from medvcd_sdk.vlm.tuned import Tuned, check_scale, check_threshold, is_below
-from medvcd_sdk.vlm.verifier import Verifier
 
 ABSTENTION = "I am not sure enough to answer."
 CACHE_BYTES = 2**30
@@ -158,7 +158,7 @@ class VLM:
 
     def is_calibrated_on(self, images: Sequence[Image]) -> bool:
         """Whether the support of everyday objects is calibrated for this model on these images."""
-        return is_fitted_model(self.model) and is_everyday_photograph(self.replier("plain"), images)
+        return is_calibrated_on(self, images)
 
     def method_for(self, images: Sequence[Image], method: MethodSpec | None = None) -> Method:
         """The method as it applies to a question on these images."""
@@ -260,10 +260,8 @@ class VLM:
         rows = 1 if chosen.search() or not self.wrapped.adapter.ignores_padding else batch_size
         reply = self._prepare(method, settings, constrain, rows)
         watcher = self._watcher(method, settings, on_text, should_stop)
-        studies, grounding = (
-            Studies(self.slices_that_fit, slices, series),
-            Grounding(self, chosen, check),
-        )
+        studies = Studies(self.slices_that_fit, slices, series)
+        checking = AnswerCheck(self, self.checker, chosen, check)
 
         def replies(ready: Mapping[int, Question], own: Method | None) -> list[Answer]:
             questions = list(ready.values())
@@ -273,7 +271,7 @@ class VLM:
             search = settings
             if watcher and free:
                 # Text that a check may yet revise is shown only once it is whole.
-                criterion = watcher.criterion(free, shows=not grounding.revises)
+                criterion = watcher.criterion(free, shows=not checking.revises)
                 criteria = [*(settings.get("stopping_criteria") or ()), criterion]
                 search = settings | {"stopping_criteria": criteria}
             return self._prepare(own or method, search, constrain, rows)(questions)
@@ -281,7 +279,7 @@ class VLM:
         def answer(batch: list[int]) -> list[Answer]:
             whole = (_completed(asked[i], tuned, system, template, allow_blank) for i in batch)
             ready = dict(zip(batch, [self._as_shown(each, studies) for each in whole], strict=True))
-            found = grounding.answers(ready, replies)
+            found = checking.answers(ready, replies)
             return [
                 replace(
                     _or_abstention(found[i], threshold), shown=slices_shown(sources_of(ready[i]))
@@ -289,11 +287,10 @@ class VLM:
                 for i in batch
             ]
 
+        failed = partial(failed_answer, chosen.name)
         answers: dict[int, Answer] = {}
         for batch in batches(asked, rows):
-            found = (
-                answer(batch) if on_error == "raise" else failing_alone(answer, batch, chosen.name)
-            )
+            found = answer(batch) if on_error == "raise" else failing_alone(answer, batch, failed)
             for index, each in zip(batch, found, strict=True):
                 answers[index] = each
                 if watcher and not each.error:

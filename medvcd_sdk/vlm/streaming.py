@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from medvcd_sdk.vlm.answer import Answer
-from medvcd_sdk.vlm.text import Text
+from medvcd_sdk.asking.answer import Answer
+from medvcd_sdk.asking.text import Text
 
 OnText = Callable[[int, str], None]
 """Is given a question's index, and the next piece of its answer."""

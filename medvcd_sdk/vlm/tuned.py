@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
 
+from medvcd_sdk.asking.answer import Answer
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.plugin.registry import MethodSpec, read_settings
 from medvcd_sdk.prompts import TEMPLATES, Choices, Kind, Template, kind_of, template_of
-from medvcd_sdk.vlm.answer import Answer
 
 
 class ShareThreshold(float):

@@ -35,7 +35,7 @@ class OwnAnswers(Witness):
     name = "answers"
 
     def measure(self, samples: Sequence[Sample], findings: Sequence[str]) -> Floats:
-        from medvcd_sdk.vlm.verifying import ask_about
+        from medvcd_sdk.checking.self_check import ask_about
 
         support = np.array([ask_about(self.model, each.image, findings) for each in samples])
         return np.asarray(np.arctanh((2 * support - 1).clip(-0.999999, 0.999999)))

@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import medvcd_sdk
-from medvcd_sdk import samples
+from medvcd_sdk import evaluation, samples
+from medvcd_sdk.cli import app
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,9 +34,17 @@ def test_every_page_opens_without_a_network(site, open_page):
 
 
 def test_the_reference_has_every_public_name(site):
-    pages = "".join((site / f"{n}.html").read_text("utf-8") for n in ("reference", "contracts"))
-    described = set(re.findall(r'<h\d id="medvcd_sdk[\w.]*\.(\w+)"', pages))
-    assert set(medvcd_sdk.__all__) <= described
+    page = (site / "reference.html").read_text("utf-8")
+    described = set(re.findall(r'<h\d id="medvcd_sdk[\w.]*\.(\w+)"', page))
+    assert {*medvcd_sdk.__all__, *evaluation.__all__, "StorageError", "VISTA"} <= described
+
+
+def test_the_reference_has_every_command_and_option(site):
+    page = (site / "commands.html").read_text("utf-8")
+    for name, command in typer.main.get_command(app).commands.items():
+        section = page.partition(f'<h2 id="medvcd-{name}"')[2].partition("<h2")[0]
+        flags = [each.opts[0] for each in command.params if each.opts[0].startswith("--")]
+        assert section and [flag for flag in flags if flag not in section] == []
 
 
 def test_the_tutorials_server(smolvlm_folder, tmp_path, monkeypatch):

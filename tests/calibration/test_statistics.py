@@ -10,7 +10,7 @@ from medvcd_sdk.calibration.fitted import chances_of
 from medvcd_sdk.claims import find_claims
 from medvcd_sdk.evaluation.calibrating.fitting import fit_weights
 from medvcd_sdk.evaluation.calibrating.thresholds import (
-    Outcome,
+    HeldOutClaim,
     after_revision,
     choose_revision,
     least_support,
@@ -54,7 +54,7 @@ def test_the_stated_risk_holds_nine_times_in_ten(risk):
     thresholds = []
     for _ in range(60):
         rows = enumerate(zip(*patients(rng, 1000), strict=True))
-        claims = [Outcome(str(at), s, t) for at, (s, t, count) in rows for _ in range(count)]
+        claims = [HeldOutClaim(str(at), s, t) for at, (s, t, count) in rows for _ in range(count)]
         thresholds.append(least_support(claims, risk))
     found = [each for each in thresholds if each is not None]
     assert len(found) > 20
@@ -62,9 +62,9 @@ def test_the_stated_risk_holds_nine_times_in_ten(risk):
 
 
 def test_many_claims_of_few_patients_promise_nothing():
-    claims = [Outcome(str(number % 10), 0.99, True) for number in range(1000)]
+    claims = [HeldOutClaim(str(number % 10), 0.99, True) for number in range(1000)]
     assert least_support(claims, 0.05) is None and least_support([], 0.05) is None
-    assert least_support([Outcome(str(number), 0.99, True) for number in range(200)], 0.05)
+    assert least_support([HeldOutClaim(str(number), 0.99, True) for number in range(200)], 0.05)
 
 
 LEAST = st.none() | st.floats(0.5, 1)

@@ -8,11 +8,11 @@ from dual.conftest import write_own_vit, write_transformers
 from transformers import BitImageProcessor, ViTConfig, ViTModel
 
 from medvcd_sdk import Witness, wrap
+from medvcd_sdk.checking.calibrated import make_witness
 from medvcd_sdk.errors import InputError, PluginError, UnsupportedError
 from medvcd_sdk.plugin.witness import Sample
 from medvcd_sdk.testing import check_witness
 from medvcd_sdk.testing.catalogue import tiny_model
-from medvcd_sdk.vlm.checking import make_witness
 
 
 def write_timm(folder):

@@ -9,9 +9,9 @@ from medvcd_sdk.cli.sweep import sweep
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.testing import catalogue
 from medvcd_sdk.testing.catalogue.recipes import RECIPES, Recipe
-from medvcd_sdk.testing.sweep import Outcome, check_type
+from medvcd_sdk.testing.sweep import SweepOutcome, check_type
 
-PAGE = Path(__file__).parents[2] / "docs/models.md"
+PAGE = Path(__file__).parents[2] / "docs/supported-models.md"
 
 
 def invoke(*arguments):
@@ -39,7 +39,7 @@ def test_a_wrong_adapter_fails_the_sweep(monkeypatch):
 def test_a_model_that_stays_large_is_never_built(monkeypatch):
     monkeypatch.setitem(RECIPES, "llava", Recipe({"text_config.vocab_size": 10**9}))
     result = check_type("llava")
-    assert (result.outcome, "weights" in result.detail) == (Outcome.NOT_BUILDABLE, True)
+    assert (result.outcome, "weights" in result.detail) == (SweepOutcome.NOT_BUILDABLE, True)
 
 
 def test_updating_replaces_only_the_table(tmp_path, monkeypatch):

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from medvcd_adapters.weights import read_weights
 from medvcd_sdk import load
+from medvcd_sdk.checking.identity import has_weights, weights_sample
 from medvcd_sdk.errors import CheckpointError, OptionError
 from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.vlm import lora, placement
-from medvcd_sdk.vlm.identity import has_weights, weights_sample
 
 QUERY = "model.layers.1.self_attn.q_proj"
 PROJECTOR = "model.mm_projector.2.bias"

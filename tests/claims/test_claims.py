@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from medvcd_sdk.claims import Stance, find_claims, language, sentences, support
+from medvcd_sdk.checking import support
+from medvcd_sdk.claims import Stance, find_claims, language, sentences
 
 MARKS = {Stance.ASSERTED: "", Stance.DENIED: "-", Stance.HEDGED: "?"}
 quick = settings(max_examples=100, derandomize=True, deadline=None)
@@ -200,8 +201,8 @@ FINITE = st.floats(-1e4, 1e4)
 @given(FINITE, FINITE, st.floats(-1e4, 0), FINITE, st.floats(0, 50))
 def test_a_firmer_yes_raises_an_assertion_and_lowers_a_denial(margin, bias, listed, fall, more):
     def supports(margin):
-        testimony = support.Testimony(bias, {"mass": margin}, {"mass": listed}, {"mass": fall})
-        return [testimony.checked(claim).support for claim in find_claims("A mass. No mass.")]
+        signals = support.SupportSignals(bias, {"mass": margin}, {"mass": listed}, {"mass": fall})
+        return [signals.checked(claim).support for claim in find_claims("A mass. No mass.")]
 
     (asserted, denied), (raised, lowered) = supports(margin), supports(margin + more)
     assert 0 <= asserted <= raised <= 1 and 0 <= lowered <= denied <= 1

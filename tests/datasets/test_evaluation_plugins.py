@@ -13,9 +13,8 @@ from medvcd_sdk.evaluation import Metrics, read_items, score
 from medvcd_sdk.evaluation.plugins import FILES_VARIABLE, figures, plugins
 
 DOCS = Path(__file__).parents[2] / "docs"
-FORMAT, METRIC = (
-    re.search(r"```python\n(# \w+\.py\n.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)[1]
-    for page in ("datasets.md", "metrics.md")
+FORMAT, METRIC = re.findall(
+    r"```python\n(# \w+\.py\n.*?)```", (DOCS / "plugins.md").read_text("utf-8"), re.DOTALL
 )
 
 

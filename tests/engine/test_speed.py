@@ -1,4 +1,4 @@
-"""The speed room changes nothing but rounding, and hands out ordinary tensors."""
+"""`speed` changes nothing but rounding, and hands out ordinary tensors."""
 
 import pytest
 import tiny

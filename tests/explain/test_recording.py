@@ -7,12 +7,12 @@ import tiny
 import torch
 
 from medvcd_sdk import VLM, Question, load, wrap
+from medvcd_sdk.asking.trace import Trace
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.explain import explain
 from medvcd_sdk.methods.medvcd import MedVCDPaper
 from medvcd_sdk.plugin.loader import Prompter
 from medvcd_sdk.plugin.registry import registry
-from medvcd_sdk.vlm.trace import Trace
 
 EIGHT = {"max_new_tokens": 8, "min_new_tokens": 8}
 

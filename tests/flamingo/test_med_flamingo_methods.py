@@ -3,10 +3,10 @@ import torch
 from PIL import Image
 
 import medvcd_sdk
+from medvcd_sdk.asking.answer import Question
 from medvcd_sdk.errors import InputError, NoImageWarning
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.testing import check_adapter
-from medvcd_sdk.vlm.answer import Question
 
 FIRST, SECOND, THIRD = (
     Image.linear_gradient("L").rotate(turn).convert("RGB") for turn in (0, 90, 180)

@@ -13,14 +13,14 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from medvcd_sdk import MedVCD, Question, load, wrap
+from medvcd_sdk.asking.forcing import teacher_forcing
+from medvcd_sdk.checking import photographs
+from medvcd_sdk.checking.grounded import Grounded
 from medvcd_sdk.claims import find_claims
 from medvcd_sdk.cli import app
 from medvcd_sdk.errors import OptionError, UnsupportedError
-from medvcd_sdk.methods.grounded import Grounded
 from medvcd_sdk.plugin.review import Draft, Examination
 from medvcd_sdk.testing import check_method
-from medvcd_sdk.vlm import photographs
-from medvcd_sdk.vlm.generating import forced
 
 TOKENIZER = tiny.byte_tokenizer("<pad>", "<end>")
 METHOD = Grounded(calibrated_for="everything").with_template(TOKENIZER, "\n{question} Answer:")
@@ -229,8 +229,8 @@ def test_by_default_an_unfitted_model_writes_what_medvcd_does_and_says_so(vlm):
 
 
 def test_in_one_batch_only_the_photograph_is_calibrated(vlm, monkeypatch):
-    for module in ("model", "grounding"):
-        monkeypatch.setattr(f"medvcd_sdk.vlm.{module}.is_fitted_model", lambda model: True)
+    for module in ("photographs", "answers"):
+        monkeypatch.setattr(f"medvcd_sdk.checking.{module}.is_fitted_model", lambda model: True)
     monkeypatch.setattr(photographs, "_MEDICAL", [("Is it?", ("yes", "no"), 1.1)])
     red, grey = (Image.effect_noise((32, 32), 50).convert("RGB") for _ in range(2))
     red.paste("red", (0, 0, 16, 32))
@@ -245,13 +245,8 @@ def test_in_one_batch_only_the_photograph_is_calibrated(vlm, monkeypatch):
 
 
 def test_a_processor_that_overrules_every_draft_is_not_taken_for_endless_vetoes(vlm):
-    wanted, start = vlm.text.ids(" a b c d e f g h i j k l m n o p"), []
-
-    def dictate(ids, scores):
-        start.append(ids.shape[1])
-        return forced(scores, [wanted[ids.shape[1] - start[0]]] * len(ids))
-
-    search = {"logits_processor": [dictate], "max_new_tokens": len(wanted), "method": STRICT}
+    wanted = vlm.text.ids(" a b c d e f g h i j k l m n o p")
+    search = teacher_forcing(lambda step: [wanted[step]] * 2, len(wanted)) | {"method": STRICT}
     answers = vlm.ask_batch([(tiny.picture(seed), "What?") for seed in (0, 1)], **search)
     assert [tuple(answer.token_ids) for answer in answers] == [wanted] * 2
 

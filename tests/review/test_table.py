@@ -20,7 +20,7 @@ from medvcd_sdk.evaluation.items import Record
 from medvcd_sdk.evaluation.reviewing import page
 from medvcd_sdk.evaluation.reviewing.folder import ReviewFolder
 from medvcd_sdk.evaluation.reviewing.labels import image_cell
-from medvcd_sdk.evaluation.reviewing.pairs import Showing, read_pairs
+from medvcd_sdk.evaluation.reviewing.pairs import ImageOptions, read_pairs
 from medvcd_sdk.evaluation.runs.folder import UnfinishedError
 from medvcd_sdk.samples import demo_image
 from medvcd_sdk.witnesses.table import ScoreTable
@@ -188,7 +188,7 @@ def test_any_report_comes_out_of_its_table_as_it_went_in(tmp_path_factory, repor
     (folder := tmp_path_factory.mktemp("any")).joinpath("a.png").touch()
     rows = [("a.png", each) for each in ["First.", *reports]]
     table = write_csv(folder / "pairs.csv", [("image", "report"), *rows])
-    pairs = read_pairs(table, None, {}, {}, Showing()).pairs
+    pairs = read_pairs(table, None, {}, {}, ImageOptions()).pairs
     assert [(each.image, each.text) for each in pairs] == rows
 
 

@@ -19,7 +19,7 @@ from medvcd_sdk.evaluation.report.pictures import find_pictures
 from medvcd_sdk.evaluation.runs.arms import make_arms
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.evaluation.runs.config import Dataset
-from medvcd_sdk.evaluation.runs.plan import Plan
+from medvcd_sdk.evaluation.runs.plan import RunPlan
 from medvcd_sdk.evaluation.runs.selection import check_same_part, select
 
 
@@ -75,7 +75,7 @@ def test_a_label_reads_back_as_its_settings(options):
 )
 def test_bad_settings_are_refused_without_a_model(settings, message):
     with pytest.raises(OptionError, match=message):
-        Plan.of(Experiment(**{"models": "m", "datasets": "d"} | settings), [])
+        RunPlan.of(Experiment(**{"models": "m", "datasets": "d"} | settings), [])
 
 
 def test_a_later_models_parts_are_checked_before_the_first_answer(run, checkpoint, tmp_path):

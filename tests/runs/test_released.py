@@ -24,7 +24,7 @@ from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation import Experiment, read_run, score, tune
 from medvcd_sdk.evaluation.runs import runner, starting
 from medvcd_sdk.evaluation.runs.config import Dataset
-from medvcd_sdk.evaluation.runs.defaults import Begun, settings_of
+from medvcd_sdk.evaluation.runs.defaults import RecordedMethods, settings_of
 from medvcd_sdk.evaluation.runs.earlier import _pixels
 from medvcd_sdk.evaluation.runs.editions import Pixels
 from medvcd_sdk.evaluation.runs.folder import UnfinishedError
@@ -134,7 +134,7 @@ def test_a_run_keeps_every_default_of_its_release_under_any_label(release):
     manifest = read_run(RELEASED / release / "run").manifest
     for name, options in json.loads((RELEASED / release / "defaults.json").read_text()).items():
         manifest["settings"]["methods"] = {"ours": {"method": name, "options": options}}
-        begun = Begun.of(manifest)
+        begun = RecordedMethods.of(manifest)
         assert as_recorded(settings_of(begun.method(name, {}))) == begun.arms["ours"]["options"]
 
 
@@ -260,7 +260,9 @@ def test_a_tuned_file_gives_the_method_that_was_tuned(release):
     stored, threshold = json.loads(path.read_text()), Tuned.read(path).threshold
     method = wrap(tiny.llava(), path).method
     assert stored["options"].items() <= asdict(method).items()
-    assert method == Begun.of(read_run(RELEASED / release / "run").manifest).method("medvcd", {})
+    assert method == RecordedMethods.of(read_run(RELEASED / release / "run").manifest).method(
+        "medvcd", {}
+    )
     assert threshold == stored["threshold"]
     assert isinstance(threshold, ShareThreshold) == (release == "first")
 

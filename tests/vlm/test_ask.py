@@ -14,10 +14,10 @@ import torch
 from PIL import Image
 
 from medvcd_sdk import MedVCDError, Question, load
+from medvcd_sdk.asking import pictures
 from medvcd_sdk.errors import CheckpointError, InputError, NoImageWarning, OptionError
 from medvcd_sdk.methods.dola import DoLa
 from medvcd_sdk.plugin.loader import Turn
-from medvcd_sdk.vlm import pictures
 
 SHORT = {"max_new_tokens": 6}
 

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from medvcd_sdk import Question, load
+from medvcd_sdk.asking.choices import ChoiceTree, pool, spellings
+from medvcd_sdk.asking.forcing import teacher_forcing
 from medvcd_sdk.plugin.loader import Turn
 from medvcd_sdk.prompts import pose
 from medvcd_sdk.samples import demo_image
-from medvcd_sdk.vlm.choices import Tally, pool, spellings
-from medvcd_sdk.vlm.generating import forced
 from medvcd_sdk.vlm.model import ABSTENTION
 
 SCANS = ["CT", "MRI", "X-ray"]
@@ -64,7 +64,7 @@ def test_a_free_reply_picks_the_choice_that_it_opens_with(reply, picked):
 
 
 def tallied(ways, model):
-    tally = Tally(ways)
+    tally = ChoiceTree(ways)
     while forks := tally.open_forks():
         tally.follow(forks[0], torch.tensor(model[forks[0]]).log())
     return tally.probabilities()
@@ -129,7 +129,7 @@ def test_choices_that_start_alike_are_decoded_until_they_part(vlm):
 @pytest.mark.parametrize("reply", ["Yes", "No", "?"])
 def test_a_free_reply_has_the_confidence_of_what_it_says(vlm, reply):
     asked, token = (tiny.picture(), "Is it?"), vlm.prompter.tokenizer.encode(reply)
-    says = {"max_new_tokens": 1, "logits_processor": [lambda _, scores: forced(scores, token)]}
+    says = teacher_forcing(lambda _: token, 1)
     free = vlm.ask(*asked, choices=["yes", "no"], constrain=False, **says)
     assert free.choices == pytest.approx(vlm.ask(*asked, choices=["yes", "no"]).choices)
     expected = free.probabilities[0] if reply == "?" else free.choices[reply.lower()] * free.fit

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from medvcd_sdk import VLM, MedVCDError, Question, load
+from medvcd_sdk.asking.messages import read_messages
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.plugin.loader import Prompter, Turn
-from medvcd_sdk.vlm.messages import read_messages
 
 SHORT = {"max_new_tokens": 5}
 SCAN = tiny.picture()

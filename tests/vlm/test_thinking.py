@@ -13,9 +13,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from typer.testing import CliRunner
 
 from medvcd_sdk import Grounded, Question, load, thoughts
+from medvcd_sdk.checking.questions import Phrasing
 from medvcd_sdk.cli import app
 from medvcd_sdk.errors import InputError, OptionError, UnsupportedError
-from medvcd_sdk.methods.grounded.questions import Phrasing
 from medvcd_sdk.plugin.loader import Turn
 
 PICTURE, YES_NO = tiny.picture(), ["yes", "no"]

@@ -10,10 +10,10 @@ from flamingo_layout import write_med_flamingo
 from typer.testing import CliRunner
 
 from medvcd_sdk import load
+from medvcd_sdk.checking.grounded import Grounded
 from medvcd_sdk.claims import find_claims
 from medvcd_sdk.cli import app
 from medvcd_sdk.errors import InputError, UnsupportedError
-from medvcd_sdk.methods.grounded import Grounded
 from medvcd_sdk.plugin.method import Need
 
 REPORT = "  There is a small left effusion. Pneumothorax is not seen.\nPossible pneumonia."

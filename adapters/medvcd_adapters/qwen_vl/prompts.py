@@ -9,7 +9,6 @@ from typing import Any
 from PIL.Image import Image, Resampling
 from tokenizers import normalizers
 from torch import Tensor
-from torchvision.transforms.functional import normalize, to_tensor
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
@@ -67,6 +66,8 @@ class QwenVLPrompter(PlaceholderPrompter):
 
     def tiles(self, image: Image) -> Tensor:
         """The whole image, stretched to a square."""
+        from torchvision.transforms.functional import normalize, to_tensor
+
         square = to_tensor(image.resize((self.size, self.size), Resampling.BICUBIC))
         pixels: Tensor = normalize(square[None], OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
         return pixels

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from medvcd_sdk.calibration import Calibration, Thresholds
+from medvcd_sdk.checking.identity import weights_sample
 from medvcd_sdk.claims import Stance, Synonyms, find_claims
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.calibrating import fitting
 from medvcd_sdk.evaluation.calibrating.cases import Case, Cases, stated_in, truth_of
 from medvcd_sdk.evaluation.calibrating.measuring import Measured, Measurer
 from medvcd_sdk.evaluation.calibrating.thresholds import (
-    Outcome,
+    HeldOutClaim,
     after_revision,
     choose_revision,
     least_support,
 )
 from medvcd_sdk.evaluation.items import seed_from
 from medvcd_sdk.plugin.witness import Floats
-from medvcd_sdk.vlm.identity import weights_sample
 
 FEWEST_TRAIN, FEWEST_HELD_OUT = 20, 8
 """How many patients must have a finding, and how many must lack it."""
@@ -29,7 +29,7 @@ _MOST_FINDINGS = 128
 _CLEAR = 1.645  # Standard errors above chance, for 95% on one side.
 
 
-class Sight(NamedTuple):
+class FindingAccuracy(NamedTuple):
     """How well one finding is seen on the held-out cases."""
 
     finding: str
@@ -46,7 +46,7 @@ class Sight(NamedTuple):
         return self.auroc - _CLEAR * self.error > 0.5
 
 
-class Tally(NamedTuple):
+class FindingCounts(NamedTuple):
     """How many of the findings that some reports state are true and false."""
 
     true: int
@@ -54,16 +54,16 @@ class Tally(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Learnt:
+class CalibrationFit:
     """A calibration, and how it does on the held-out cases."""
 
     calibration: Calibration
-    sights: list[Sight]
+    sights: list[FindingAccuracy]
     chances: Floats
     """(cases, findings), each fitted without its own patient."""
     truth: Floats
-    before: Tally
-    after: Tally
+    before: FindingCounts
+    after: FindingCounts
     """The model's reports, without and with revision."""
 
 
@@ -102,7 +102,9 @@ def _patients_without(cases: Sequence[Case], finding: str) -> int:
     return len(lack - have)
 
 
-def learn(measurer: Measurer, train: Measured, held_out: Measured, risk: float | None) -> Learnt:
+def learn(
+    measurer: Measurer, train: Measured, held_out: Measured, risk: float | None
+) -> CalibrationFit:
     """Probes are fitted to `train`, and all else to `held_out`, which the model has not seen."""
     findings, witnesses, synonyms = measurer.findings, measurer.witnesses, measurer.vlm.synonyms
     known, truth = truth_of(train.cases, findings), truth_of(held_out.cases, findings)
@@ -122,7 +124,7 @@ def learn(measurer: Measurer, train: Measured, held_out: Measured, risk: float |
     intercepts, weights = fitting.fit_weights(evidence[:, ~apart], truth[~apart])
     chances = fitting.cross_validated(evidence, truth, patients)
     sights = [
-        Sight(
+        FindingAccuracy(
             name,
             int(np.nansum(truth[:, at])),
             *fitting.auroc(chances[:, at], truth[:, at]),
@@ -149,17 +151,17 @@ def learn(measurer: Measurer, train: Measured, held_out: Measured, risk: float |
         table[~apart] = np.nan
         calibration = _at_risk(calibration, risk, table, held_out, synonyms)
     before, after = (
-        Tally(int((each & (truth == 1)).sum()), int((each & (truth == 0)).sum()))
+        FindingCounts(int((each & (truth == 1)).sum()), int((each & (truth == 0)).sum()))
         for each in (said, after_revision(said, chances, keep, state))
     )
-    return Learnt(calibration, sights, chances, truth, before, after)
+    return CalibrationFit(calibration, sights, chances, truth, before, after)
 
 
 def _at_risk(
     calibration: Calibration, risk: float, table: Floats, cases: Measured, synonyms: Synonyms | None
 ) -> Calibration:
     """With thresholds for the claims of the model's reports, on the cases that `table` covers."""
-    outcomes: dict[bool, list[Outcome]] = {False: [], True: []}
+    outcomes: dict[bool, list[HeldOutClaim]] = {False: [], True: []}
     for row, case, report in zip(table, cases.cases, cases.reports, strict=True):
         chances = calibration.by_finding(row)
         for claim in find_claims(report, synonyms=synonyms):
@@ -167,7 +169,7 @@ def _at_risk(
             there, denies = case.truth.get(claim.finding, 0.0), claim.stance is Stance.DENIED
             if claim.calibrated and not np.isnan(there):
                 support = 0 if claim.doubtful else claim.support
-                outcomes[denies].append(Outcome(case.patient, support, bool(there) != denies))
+                outcomes[denies].append(HeldOutClaim(case.patient, support, bool(there) != denies))
     asserting, denying = (least_support(outcomes[each], risk) for each in (False, True))
     limits = replace(
         calibration.thresholds, assertion_passes=asserting, denial_passes=denying, risk=risk

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from medvcd_sdk.asking.answer import Question
+from medvcd_sdk.asking.pictures import Pictures
+from medvcd_sdk.checking.calibrated import are_alike, card_image, measure_card, sample_of
+from medvcd_sdk.checking.identity import weights_sample
 from medvcd_sdk.errors import InputError, StorageError
 from medvcd_sdk.evaluation.calibrating.cases import Case
 from medvcd_sdk.files import make_private_folder, replace_file
 from medvcd_sdk.plugin.witness import Floats, Sample, Witness
-from medvcd_sdk.vlm.answer import Question
-from medvcd_sdk.vlm.checking import are_alike, card_image, measure_card, sample_of
-from medvcd_sdk.vlm.identity import weights_sample
 from medvcd_sdk.vlm.model import VLM
-from medvcd_sdk.vlm.pictures import Pictures
 
 
 @dataclass(repr=False)

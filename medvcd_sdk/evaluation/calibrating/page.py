@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from medvcd_sdk.calibration import Thresholds
-from medvcd_sdk.evaluation.calibrating.learning import FEWEST_HELD_OUT, FEWEST_TRAIN, Learnt
+from medvcd_sdk.evaluation.calibrating.learning import FEWEST_HELD_OUT, FEWEST_TRAIN, CalibrationFit
 from medvcd_sdk.evaluation.calibrating.thresholds import CONFIDENCE
 from medvcd_sdk.plugin.witness import Floats
 
@@ -27,7 +27,7 @@ class Bin(NamedTuple):
     cases: int
 
 
-def summary(learnt: Learnt, trained_on: int) -> list[str]:
+def summary(learnt: CalibrationFit, trained_on: int) -> list[str]:
     """The main results, a sentence each."""
     calibration, before, after = learnt.calibration, learnt.before, learnt.after
     limits = calibration.thresholds
@@ -71,7 +71,7 @@ def reliability(chances: Floats, truth: Floats, quantiles: Sequence[float]) -> l
 
 
 def render(
-    learnt: Learnt,
+    learnt: CalibrationFit,
     sentences: Sequence[str],
     rare: Sequence[tuple[str, int]],
     failures: Sequence[str],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from medvcd_sdk.calibration import Calibration, read_calibration, write_calibration
+from medvcd_sdk.checking.calibrated import make_witness
 from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.errors import InputError, OptionError, StorageError, UnsupportedError
 from medvcd_sdk.evaluation.calibrating.cases import read_cases
@@ -15,7 +16,6 @@ from medvcd_sdk.evaluation.calibrating.page import OPENING, render, summary
 from medvcd_sdk.files import replace_file
 from medvcd_sdk.images import parse_window
 from medvcd_sdk.plugin.method import Need
-from medvcd_sdk.vlm.checking import make_witness
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 

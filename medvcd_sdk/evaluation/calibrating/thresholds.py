@@ -37,7 +37,7 @@ def choose_revision(said: Flags, chances: Floats, truth: Floats) -> tuple[float,
     return best[1:]
 
 
-class Outcome(NamedTuple):
+class HeldOutClaim(NamedTuple):
     """A claim on a held-out case."""
 
     patient: str
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
     true: bool
 
 
-def least_support(outcomes: Sequence[Outcome], risk: float) -> float | None:
+def least_support(outcomes: Sequence[HeldOutClaim], risk: float) -> float | None:
     """The least support from which at most `risk` of the passed claims are false, with 90%
     confidence (Learn then Test, Angelopoulos et al. 2021). None if none can promise that.
 

@@ -13,14 +13,18 @@ class Entry:
 
     row: Row
     id: Any = None
-    image: Any = None  # A path under the images' folder, an image file's bytes, or a list of them.
+    image: Any = None
+    """A path under the images' folder, an image file's bytes, or a list of them."""
     question: Any = None
     answer: Any = None
     options: Any = None
-    kind: str | None = None  # yes_no, choice, closed, open or report.
+    kind: str | None = None
+    """yes_no, choice, closed, open or report."""
     category: str | None = None
-    reply: str | None = None  # If the file holds a model's answers too.
-    tags: Mapping[str, str] = field(default_factory=dict)  # Kept with each answer, for metrics.
+    reply: str | None = None
+    """If the file holds a model's answers too."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """Kept with each answer, for metrics."""
 
 
 class DatasetFormat:
@@ -30,10 +34,14 @@ class DatasetFormat:
     """
 
     name: ClassVar[str] = ""
-    columns: ClassVar[frozenset[str]] = frozenset()  # A file with all of these is in this format.
-    default_rows: ClassVar[Mapping[str, str]] = {}  # The `--where` that results are published on.
-    breakdowns: ClassVar[tuple[str, ...]] = ()  # Columns or tags that its scores are given by.
-    sampled: ClassVar[bool] = False  # Studies draw their own items, so unanswered ones don't count.
+    columns: ClassVar[frozenset[str]] = frozenset()
+    """A file with all of these is in this format."""
+    default_rows: ClassVar[Mapping[str, str]] = {}
+    """The `--where` that results are published on."""
+    breakdowns: ClassVar[tuple[str, ...]] = ()
+    """Columns or tags that its scores are given by."""
+    sampled: ClassVar[bool] = False
+    """Studies draw their own items, so unanswered ones don't count."""
 
     def matches(self, table: Table) -> bool:
         """Whether the file is in this format."""

@@ -1,9 +1,9 @@
 """What the model is asked of an item. Only the item's question and options can enter it."""
 
+from medvcd_sdk.asking.messages import read_template
 from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.prompts import TEMPLATES as TEMPLATES
 from medvcd_sdk.prompts import Choices, Prompts, Template, pose, template_of
-from medvcd_sdk.vlm.messages import read_template
 
 _EITHER_OR = "{question} Answer with a single word or phrase."
 

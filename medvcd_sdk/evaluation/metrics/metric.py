@@ -21,22 +21,31 @@ class Figure:
     """One number that a metric gives, and how to show it."""
 
     label: str
-    better: Literal["higher", "lower"] | None = "higher"  # None if neither, as for a length.
-    percent: bool = True  # It runs from 0 to 1, and is shown times 100.
-    section: Section = "open"  # This and `table` are filled in from its metric.
+    better: Literal["higher", "lower"] | None = "higher"
+    """None if neither, as for a length."""
+    percent: bool = True
+    """It runs from 0 to 1, and is shown times 100."""
+    section: Section = "open"
+    """This and `table` are filled in from its metric."""
     table: str = ""
 
 
 class Metric(ABC):
     """Figures that are computed together. Subclass `ClosedMetric` or `OpenMetric`."""
 
-    name: ClassVar[str]  # As `--metrics` takes it.
-    figures: ClassVar[Mapping[str, Figure]]  # By name in the JSON.
+    name: ClassVar[str]
+    """As `--metrics` takes it."""
+    figures: ClassVar[Mapping[str, Figure]]
+    """By name in the JSON."""
     section: ClassVar[Section]
-    title: ClassVar[str] = ""  # Of its table in a report.
-    automatic: ClassVar[bool] = False  # It runs without being named.
-    benchmark: ClassVar[str | None] = None  # It scores only this format's items, automatically.
-    headline: ClassVar[str | None] = None  # The figure that its benchmark is judged by.
+    title: ClassVar[str] = ""
+    """Of its table in a report."""
+    automatic: ClassVar[bool] = False
+    """It runs without being named."""
+    benchmark: ClassVar[str | None] = None
+    """It scores only this format's items, automatically."""
+    headline: ClassVar[str | None] = None
+    """The figure that its benchmark is judged by."""
 
     def __init__(self, settings: "Metrics", track: Track) -> None:
         self.settings = settings
@@ -70,7 +79,8 @@ class OpenMetric(Metric):
     """A metric of free text. Each answer is measured once, and the figures are pooled ratios."""
 
     section = "open"
-    error_rate: ClassVar[str | None] = None  # The figure that is 0 for a right answer, if any.
+    error_rate: ClassVar[str | None] = None
+    """The figure that is 0 for a right answer, if any."""
 
     def is_for(self, record: Record) -> bool:
         """Open questions and reports: those of its benchmark, if it has one."""

@@ -44,8 +44,8 @@ def loading(what: str, extra: str | None = None) -> Iterator[None]:
     except Exception as error:  # radeval reports a failed download as a bare Exception.
         cause = str(error).strip().partition("\n")[0]
         raise MissingMetricError(
-            f"Cannot load {what} ({cause}). Check its packages and weights against the table in "
-            "docs/replies.md. Without a network, copy the weights from a machine that has one."
+            f"Cannot load {what} ({cause}). Check its packages and weights against "
+            "docs/metrics.md. Without a network, copy the weights from a machine that has one."
         ) from None
 
 

@@ -1,7 +1,7 @@
 """Metrics as functions of item weights, and 95% intervals that hold on small samples.
 
 Questions on one image are not independent, so each image counts as one observation.
-docs/report.md states the formulas and their measured coverage.
+docs/metrics.md names the formulas, and docs/validation.md has their measured coverage.
 """
 
 import math

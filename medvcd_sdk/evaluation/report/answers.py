@@ -4,16 +4,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from medvcd_sdk.evaluation.items import Record
-from medvcd_sdk.evaluation.report.comparison import Arm, Study
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison, PooledArm
 from medvcd_sdk.evaluation.report.labels import by_value
-from medvcd_sdk.evaluation.scoring import Scores
+from medvcd_sdk.evaluation.scores import Scores
 
 
 @dataclass(frozen=True)
-class Marked:
-    """One answer and its mark. docs/report.md lists the words in `result` and `outcome`."""
+class MarkedAnswer:
+    """One answer and its mark: a row of items.csv.
 
-    arm: Arm
+    `result` is right, wrong, unparsed or failed. For an open answer it is exact, partial or no
+    overlap, by the reference's words, or else scored. `outcome` is fixed, broken, still right,
+    still wrong or reworded.
+    """
+
+    arm: PooledArm
     record: Record
     read_as: str
     correct: bool | None  # None for an open answer that is only scored.
@@ -23,7 +28,7 @@ class Marked:
     values: Mapping[str, float]  # An open answer's own scores.
 
 
-def marked_answers(scores: Scores, study: Study) -> Iterator[Marked]:
+def marked_answers(scores: Scores, study: DatasetComparison) -> Iterator[MarkedAnswer]:
     """The study's answers, arm by arm."""
     groups: dict[object, dict[str, str]] = {}
     for column, parts in study.breakdowns.items():
@@ -39,7 +44,7 @@ def marked_answers(scores: Scores, study: Study) -> Iterator[Marked]:
             values = {} if mark else scores.item_figures(record)
             result = "unparsed" if mark and mark.answer is None else _result(correct, values)
             category = {"category": record.category} if record.category else {}
-            yield Marked(
+            yield MarkedAnswer(
                 arm,
                 record,
                 read_as=(mark and mark.answer) or "",

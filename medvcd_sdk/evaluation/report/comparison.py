@@ -17,11 +17,11 @@ from medvcd_sdk.evaluation.metrics.statistics import (
 )
 from medvcd_sdk.evaluation.plugins import figures
 from medvcd_sdk.evaluation.report.labels import by_value, units
-from medvcd_sdk.evaluation.scoring import SECTIONS, Scores, Section, cost, images_of, within
+from medvcd_sdk.evaluation.scores import SECTIONS, Scores, Section, cost, images_of, within
 
 
 @dataclass(frozen=True)
-class YesBias:
+class BestYesBias:
     """One metric under the best constant yes-bias of plain decoding."""
 
     value: float
@@ -31,7 +31,7 @@ class YesBias:
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangedAnswer:
     """An answer that differs from plain decoding's."""
 
     record: Record
@@ -45,13 +45,13 @@ class Comparison:
 
     paired: int
     differences: dict[str, Estimate]
-    yes_bias: dict[str, YesBias]
-    changes: list[Change]
+    yes_bias: dict[str, BestYesBias]
+    changes: list[ChangedAnswer]
     time_ratio: float | None
 
 
 @dataclass(frozen=True, eq=False)
-class Arm:
+class PooledArm:
     """A model and a method on one dataset, with its seeds pooled."""
 
     records: list[Record]
@@ -73,14 +73,14 @@ class Arm:
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class DatasetComparison:
     """Every arm on one dataset under one condition. Plain decoding comes before its methods."""
 
     title: str
-    arms: list[Arm]
+    arms: list[PooledArm]
     abouts: dict[str, Figure]  # Each metric that an arm has a value of, in the order to show.
     mains: list[str]  # The metric to judge by, then the other section's if there is one.
-    breakdowns: dict[str, dict[str, list[Arm]]]  # By column and value.
+    breakdowns: dict[str, dict[str, list[PooledArm]]]  # By column and value.
 
     @property
     def metric(self) -> str:
@@ -128,22 +128,22 @@ class Study:
         return units(self.abouts.values())
 
     @property
-    def contests(self) -> list[list[Arm]]:
+    def contests(self) -> list[list[PooledArm]]:
         """The arms that vie for the best value: each model's, if several have rivals."""
-        models: dict[str, list[Arm]] = {}
+        models: dict[str, list[PooledArm]] = {}
         for arm in self.arms:
             models.setdefault(arm.first.model, []).append(arm)
         apart = sum(len(arms) > 1 for arms in models.values()) > 1
         return list(models.values()) if apart else [self.arms]
 
-    def name(self, arm: Arm) -> str:
+    def name(self, arm: PooledArm) -> str:
         """What tells this arm from the others."""
         model, method = arm.first.model, arm.first.method
         if not arm.first.family and method == "as given":  # An answer file with no method column.
             return model
         return f"{model}, {method}" if self.many_models else method
 
-    def plain_name(self, arm: Arm) -> str:
+    def plain_name(self, arm: PooledArm) -> str:
         """Plain decoding under this arm's search, which is named unless all arms are greedy."""
         if all(each.first.search == "greedy" for each in self.arms):
             return "plain decoding"
@@ -153,12 +153,12 @@ class Study:
         """A metric's label, with an arrow if lower is better."""
         return self.abouts[metric].label + " ↓" * (self.abouts[metric].better == "lower")
 
-    def gain(self, arm: Arm) -> Estimate | None:
+    def gain(self, arm: PooledArm) -> Estimate | None:
         """The arm's difference from plain decoding in the metric to judge by."""
         return arm.comparison.differences.get(self.metric) if arm.comparison else None
 
 
-def compare(scores: Scores) -> list[Study]:
+def compare(scores: Scores) -> list[DatasetComparison]:
     """A study for each dataset and condition."""
     studies = []
     by_study = grouped(scores.records, lambda record: (record.dataset, record.condition))
@@ -173,7 +173,7 @@ def compare(scores: Scores) -> list[Study]:
             for column, groups in scores.breakdowns(records).items()
         }
         title = (dataset or "Answer files") + ("" if condition == "clean" else f", {condition}")
-        studies.append(Study(title, arms, abouts, mains, breakdowns))
+        studies.append(DatasetComparison(title, arms, abouts, mains, breakdowns))
     return studies
 
 
@@ -204,7 +204,7 @@ def explains(gain: float, lead: Estimate) -> bool:
     return gain > 0 and round(gain - 2 * lead.value, 9) >= 0 and not clearly_ahead
 
 
-def _arms(scores: Scores, records: Sequence[Record], with_bias: bool = True) -> list[Arm]:
+def _arms(scores: Scores, records: Sequence[Record], with_bias: bool = True) -> list[PooledArm]:
     arms = []
     for peers in grouped(records, lambda record: (record.model, record.search)).values():
         methods = list(grouped(peers, lambda record: record.method).values())
@@ -216,14 +216,14 @@ def _arms(scores: Scores, records: Sequence[Record], with_bias: bool = True) -> 
     return arms
 
 
-def _arm(scores: Scores, records: list[Record], comparison: Comparison | None) -> Arm:
+def _arm(scores: Scores, records: list[Record], comparison: Comparison | None) -> PooledArm:
     counts = {}
     estimates: dict[str, Estimate] = {}
     for section in SECTIONS:
         counts[section] = scores.counts(within(records, section), section)
         estimates |= scores.estimates(within(records, section), section)
     marks = scores.marked(within(records, "closed"))
-    return Arm(records, marks, counts, estimates, comparison)
+    return PooledArm(records, marks, counts, estimates, comparison)
 
 
 def _comparison(
@@ -259,7 +259,7 @@ def _pairing(record: Record) -> tuple[object, ...]:
 
 def _against_yes_bias(
     scores: Scores, ours: list[Record], plain: list[Record], gains: dict[str, Estimate]
-) -> dict[str, YesBias]:
+) -> dict[str, BestYesBias]:
     if "yes_rate" not in gains:
         return {}
     ours, plain = within(ours, "closed"), within(plain, "closed")
@@ -282,17 +282,17 @@ def _against_yes_bias(
         )
         if len(leads) == len(rivals) and (value := evaluate(biased, len(ours))) is not None:
             by_bias, by_shift = (explains(gains[name].value, leads[key]) for key in rivals)
-            found[name] = YesBias(value, leads["bias"], by_shift, by_shift and by_bias)
+            found[name] = BestYesBias(value, leads["bias"], by_shift, by_shift and by_bias)
     return found
 
 
-def _change(scores: Scores, record: Record, plain: Record) -> Change | None:
+def _change(scores: Scores, record: Record, plain: Record) -> ChangedAnswer | None:
     now, before = scores.is_right(record), scores.is_right(plain)
     if now != before:
-        return Change(record, plain.reply, "fixed" if now else "broken")
+        return ChangedAnswer(record, plain.reply, "fixed" if now else "broken")
     if not record.is_closed:
         same = record.reply.strip() == plain.reply.strip()
-        return None if same else Change(record, plain.reply, "reworded")
+        return None if same else ChangedAnswer(record, plain.reply, "reworded")
     if scores.marks[record.key].answer == scores.marks[plain.key].answer:
         return None
-    return Change(record, plain.reply, "still right" if now else "still wrong")
+    return ChangedAnswer(record, plain.reply, "still right" if now else "still wrong")

@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from medvcd_sdk.evaluation.report.comparison import Study
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison
 from medvcd_sdk.evaluation.report.labels import one_line
-from medvcd_sdk.evaluation.report.tables import DIFFERENCE, LEGEND, Cell, Table, terms_in
+from medvcd_sdk.evaluation.report.tables import DIFFERENCE, LEGEND, Cell, ScoreGrid, terms_in
 
 
 @dataclass(frozen=True)
 class Chapter:
     """A study in words and tables. `slug` names its files, labels and links."""
 
-    study: Study
+    study: DatasetComparison
     slug: str
     sentences: list[str]
     cautions: list[str]
-    tables: list[Table]
+    tables: list[ScoreGrid]
 
 
 def markdown(headline: str, chapters: Sequence[Chapter], notes: Sequence[str]) -> str:
@@ -34,7 +34,7 @@ def markdown(headline: str, chapters: Sequence[Chapter], notes: Sequence[str]) -
     return "\n\n".join([*blocks, "## How to read this", *map(_escape, [LEGEND, *terms])]) + "\n"
 
 
-def _rows(table: Table) -> Iterator[list[str]]:
+def _rows(table: ScoreGrid) -> Iterator[list[str]]:
     yield [_escape(name) for name in table.header]
     yield ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
     for row in table.rows:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import groupby
 
 from medvcd_sdk.errors import OptionError
-from medvcd_sdk.evaluation.report.comparison import Arm, Study
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison, PooledArm
 from medvcd_sdk.evaluation.report.documents import Chapter
 from medvcd_sdk.evaluation.report.labels import one_line, slugs
 from medvcd_sdk.evaluation.report.tables import (
     DIFFERENCE,
     LEGEND,
     Cell,
-    Table,
+    ScoreGrid,
     change_cell,
     score_cells,
     table,
@@ -82,7 +82,9 @@ def latex(
     return "\n".join(lines) + "\n"
 
 
-def _check(studies: Sequence[Study], rows: Sequence[str], columns: Sequence[str]) -> None:
+def _check(
+    studies: Sequence[DatasetComparison], rows: Sequence[str], columns: Sequence[str]
+) -> None:
     names = dict.fromkeys(n for study in studies for arm in study.arms for n in _names(arm) if n)
     metrics = dict.fromkeys(metric for study in studies for metric in study.abouts)
     for row in rows:
@@ -96,11 +98,11 @@ def _check(studies: Sequence[Study], rows: Sequence[str], columns: Sequence[str]
             )
 
 
-def _names(arm: Arm) -> tuple[str, ...]:
+def _names(arm: PooledArm) -> tuple[str, ...]:
     return arm.first.method, arm.first.family, arm.first.model
 
 
-def _chosen(study: Study, arm: Arm, columns: Sequence[str]) -> dict[str, Cell]:
+def _chosen(study: DatasetComparison, arm: PooledArm, columns: Sequence[str]) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
     for column in columns:
         if column == "n":
@@ -112,7 +114,7 @@ def _chosen(study: Study, arm: Arm, columns: Sequence[str]) -> dict[str, Cell]:
     return cells
 
 
-def _float(study: Study, part: Table, label: str) -> Iterator[str]:
+def _float(study: DatasetComparison, part: ScoreGrid, label: str) -> Iterator[str]:
     cells = [cell for row in part.rows for cell in row]
     caption = f"{study.caption}: {part.title}."
     caption += " Brackets are 95% intervals." * any(cell.interval for cell in cells)

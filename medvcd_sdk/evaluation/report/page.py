@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from medvcd_sdk.evaluation.report.answers import Marked
-from medvcd_sdk.evaluation.report.comparison import Study
+from medvcd_sdk.evaluation.report.answers import MarkedAnswer
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison
 from medvcd_sdk.evaluation.report.documents import Chapter
 from medvcd_sdk.evaluation.report.labels import number
-from medvcd_sdk.evaluation.report.pictures import Pictures
+from medvcd_sdk.evaluation.report.pictures import Thumbnails
 from medvcd_sdk.evaluation.report.plots import Plot
 from medvcd_sdk.evaluation.report.tables import LEGEND, terms_in
 from medvcd_sdk.pages.templates import templates
@@ -17,9 +17,9 @@ def page(
     headline: str,
     chapters: Sequence[Chapter],
     notes: Sequence[str],
-    plots: Mapping[Study, list[Plot]],
-    answers: Mapping[Study, list[Marked]],
-    pictures: Pictures,
+    plots: Mapping[DatasetComparison, list[Plot]],
+    answers: Mapping[DatasetComparison, list[MarkedAnswer]],
+    pictures: Thumbnails,
 ) -> str:
     """The tables and plots as HTML, and the items as data that page.js shows a few at a time."""
     studies = [_study(study, marked, pictures) for study, marked in answers.items()]
@@ -36,7 +36,9 @@ def page(
     )
 
 
-def _study(study: Study, answers: Sequence[Marked], pictures: Pictures) -> dict[str, Any]:
+def _study(
+    study: DatasetComparison, answers: Sequence[MarkedAnswer], pictures: Thumbnails
+) -> dict[str, Any]:
     places = {arm: place for place, arm in enumerate(study.arms)}
     seeded = len({each.record.seed for each in answers}) > 1
     shown = [metric for metric in study.mains if study.abouts[metric].section == "open"]

@@ -2,7 +2,6 @@
 
 import io
 import os
-from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,8 +19,9 @@ from medvcd_sdk.evaluation.items import Item, Record, grouped
 from medvcd_sdk.evaluation.runs.config import Dataset
 from medvcd_sdk.evaluation.runs.folder import read_manifest
 from medvcd_sdk.evaluation.runs.selection import select
-from medvcd_sdk.evaluation.scoring import Scores
+from medvcd_sdk.evaluation.scores import Scores
 from medvcd_sdk.images import is_study, read_image, read_study
+from medvcd_sdk.pages.templates import data_url
 
 FOLDER = "report-images"
 MOST_EMBEDDED = 500  # About 20 MB of page. More go into FOLDER, and load as they are shown.
@@ -42,7 +42,7 @@ _Views = dict[_Key, list[_View]]
 
 
 @dataclass
-class Pictures:
+class Thumbnails:
     """The page's images, and notes on those that are absent or unconfirmed."""
 
     addresses: list[str] = field(default_factory=list)  # Each is a data URL or one of `files`.
@@ -55,10 +55,10 @@ class Pictures:
         return self.places.get(key_of(record), [])
 
 
-def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
+def find_pictures(scores: Scores, images: Path | None = None) -> Thumbnails:
     """Read each item's images. `images` is their folder, if it has moved or no run records it."""
     views, notes = find_views(scores.records, scores.paths, images, scores.items)
-    pictures = Pictures(notes=notes)
+    pictures = Thumbnails(notes=notes)
     wanted = dict.fromkeys(key_of(record) for record in scores.records if record.image)
     distinct = list(dict.fromkeys(view for key in wanted for view in views.get(key, [])))
     with ThreadPoolExecutor(_READERS) as pool:
@@ -71,7 +71,7 @@ def find_pictures(scores: Scores, images: Path | None = None) -> Pictures:
             pictures.addresses.append(f"{FOLDER}/{sha256(jpeg).hexdigest()[:20]}.jpg")
             pictures.files[pictures.addresses[-1]] = jpeg
         else:
-            pictures.addresses.append(f"data:image/jpeg;base64,{b64encode(jpeg).decode()}")
+            pictures.addresses.append(data_url(jpeg, "image/jpeg"))
     places = {view: place for place, view in enumerate(copies)}
     for key in wanted:
         pictures.places[key] = [places[view] for view in views.get(key, []) if view in places]

@@ -11,7 +11,7 @@ from matplotlib import rc_context, style
 from matplotlib.figure import Figure
 
 from medvcd_sdk.evaluation.metrics.statistics import Estimate, risk_coverage
-from medvcd_sdk.evaluation.report.comparison import Arm, Study
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison, PooledArm
 from medvcd_sdk.evaluation.report.labels import one_line, slugs
 
 _WIDTH = 4.6  # Inches.
@@ -43,7 +43,7 @@ class Plot:
     files: dict[str, bytes]
 
 
-def plots(study: Study, slug: str) -> list[Plot]:
+def plots(study: DatasetComparison, slug: str) -> list[Plot]:
     """A study's plots, apart for each model that has methods of its own."""
     found = []
     models = [arms[0].first.model if len(study.contests) > 1 else "" for arms in study.contests]
@@ -59,7 +59,9 @@ def plots(study: Study, slug: str) -> list[Plot]:
     return found
 
 
-def _figures(study: Study, names: Mapping[Arm, str]) -> Iterator[tuple[str, str, Figure]]:
+def _figures(
+    study: DatasetComparison, names: Mapping[PooledArm, str]
+) -> Iterator[tuple[str, str, Figure]]:
     for metric in dict.fromkeys([*study.mains, *{"yes_rate"} & study.abouts.keys()]):
         about = study.abouts[metric]
         scale, lower = 100 if about.percent else 1, ", lower is better" * (about.better == "lower")
@@ -85,7 +87,10 @@ def _figures(study: Study, names: Mapping[Arm, str]) -> Iterator[tuple[str, str,
 
 
 def _intervals(
-    rows: Sequence[tuple[Arm, Estimate]], names: Mapping[Arm, str], scale: float, axis: str
+    rows: Sequence[tuple[PooledArm, Estimate]],
+    names: Mapping[PooledArm, str],
+    scale: float,
+    axis: str,
 ) -> Figure:
     labels = [names[arm] for arm, _ in rows]
     lines = 1 + max(label.count("\n") for label in labels)
@@ -102,7 +107,7 @@ def _intervals(
     return figure
 
 
-def _risk_coverage(arms: Sequence[Arm], names: Mapping[Arm, str]) -> Figure:
+def _risk_coverage(arms: Sequence[PooledArm], names: Mapping[PooledArm, str]) -> Figure:
     legend_lines = sum(1 + names[arm].count("\n") for arm in arms)
     figure = Figure(figsize=(_WIDTH, 2.6 + 0.11 * legend_lines), layout="constrained")
     axes = figure.subplots()

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from medvcd_sdk.evaluation.metrics.closed import majority_accuracy
 from medvcd_sdk.evaluation.metrics.statistics import Estimate
-from medvcd_sdk.evaluation.report.answers import Marked
-from medvcd_sdk.evaluation.report.comparison import Arm, Study
-from medvcd_sdk.evaluation.scoring import cost
+from medvcd_sdk.evaluation.report.answers import MarkedAnswer
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison, PooledArm
+from medvcd_sdk.evaluation.scores import cost
 from medvcd_sdk.evaluation.spreadsheets import EXCEL_MARK, write_sheet
 
 _ARM = ("dataset", "condition", "model", "method", "search")
@@ -18,14 +18,14 @@ _ITEM = ("seed", "id", "image", "kind", "question", "options", "reference")
 _ANSWER = ("reply", "read_as", "result", "correct", "vs_plain", "confidence", "error")
 
 
-def figures(studies: Sequence[Study]) -> str:
+def figures(studies: Sequence[DatasetComparison]) -> str:
     """report.csv: a row for each arm and figure."""
     arms = (arm for study in studies for arm in study.arms)
     rows = ((*_names(arm), *row) for arm in arms for row in _figures(arm))
     return _sheet((*_ARM, *_FIGURES, *_BIAS), rows)
 
 
-def breakdowns(studies: Sequence[Study]) -> str:
+def breakdowns(studies: Sequence[DatasetComparison]) -> str:
     """breakdowns.csv: the same figures, for each value of each column that scores are split by."""
     rows = (
         (*_names(arm), column, value, *row)
@@ -38,7 +38,7 @@ def breakdowns(studies: Sequence[Study]) -> str:
     return EXCEL_MARK + _sheet((*_ARM, "by", "group", *_FIGURES), rows)
 
 
-def items(answers: Sequence[Marked]) -> str:
+def items(answers: Sequence[MarkedAnswer]) -> str:
     """items.csv: a row for each answer, with its groups and its own value of each open metric."""
     columns = list(dict.fromkeys(name for each in answers for name in each.groups))
     metrics = list(dict.fromkeys(name for each in answers for name in each.values))
@@ -58,7 +58,7 @@ def items(answers: Sequence[Marked]) -> str:
     return EXCEL_MARK + _sheet(header, rows)
 
 
-def changes(studies: Sequence[Study]) -> str:
+def changes(studies: Sequence[DatasetComparison]) -> str:
     """changed.csv: each answer that differs from plain decoding's, beside that one."""
     rows = (
         (
@@ -79,11 +79,11 @@ def changes(studies: Sequence[Study]) -> str:
     return EXCEL_MARK + _sheet((*_ARM, *_CHANGES), rows)
 
 
-def _names(arm: Arm) -> list[str]:
+def _names(arm: PooledArm) -> list[str]:
     return [getattr(arm.first, field) for field in _ARM]
 
 
-def _figures(arm: Arm) -> Iterator[tuple[object, ...]]:
+def _figures(arm: PooledArm) -> Iterator[tuple[object, ...]]:
     gains = arm.comparison.differences if arm.comparison else {}
     biases = arm.comparison.yes_bias if arm.comparison else {}
     for name, estimate in arm.estimates.items():

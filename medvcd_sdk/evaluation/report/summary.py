@@ -10,7 +10,7 @@ from medvcd_sdk.evaluation.metrics.statistics import Estimate
 from medvcd_sdk.evaluation.plugins import figures
 from medvcd_sdk.evaluation.report.comparison import main_metrics
 from medvcd_sdk.evaluation.report.labels import number, one_line, units, with_interval
-from medvcd_sdk.evaluation.scoring import ARM_FIELDS, SECTIONS, Scores
+from medvcd_sdk.evaluation.scores import ARM_FIELDS, SECTIONS, Scores
 
 
 def summary(scores: Scores) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from medvcd_sdk.evaluation.metrics.closed import majority_accuracy
-from medvcd_sdk.evaluation.report.comparison import Arm, Study
+from medvcd_sdk.evaluation.report.comparison import DatasetComparison, PooledArm
 from medvcd_sdk.evaluation.report.labels import NO_VALUE, interval, number, with_interval
-from medvcd_sdk.evaluation.scoring import Section, cost
+from medvcd_sdk.evaluation.scores import Section, cost
 
 LEGEND = (
     "↓ marks a score where lower is better. Bold is the best value in its column, or among a "
@@ -42,7 +42,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class ScoreGrid:
     """A row for each arm. The first `names` columns say which."""
 
     title: str
@@ -51,7 +51,7 @@ class Table:
     names: int
 
 
-def tables(study: Study, verdicts: Mapping[Arm, str]) -> list[Table]:
+def tables(study: DatasetComparison, verdicts: Mapping[PooledArm, str]) -> list[ScoreGrid]:
     """All of a study's tables, with its summary first."""
     arms = study.arms
     found = [table(study, "Summary", {arm: _summary(study, arm, verdicts) for arm in arms})]
@@ -71,13 +71,15 @@ def tables(study: Study, verdicts: Mapping[Arm, str]) -> list[Table]:
     return [each for each in found if each.rows]
 
 
-def terms_in(shown: Iterable[Table]) -> list[str]:
+def terms_in(shown: Iterable[ScoreGrid]) -> list[str]:
     """A sentence on each of these tables' headings that does not explain itself."""
     words = {word for each in shown for heading in each.header for word in heading.split()}
     return [sentence for names, sentence in _TERMS.items() if words.intersection(names)]
 
 
-def table(study: Study, title: str, rows: Mapping[Arm, Mapping[str, Cell]]) -> Table:
+def table(
+    study: DatasetComparison, title: str, rows: Mapping[PooledArm, Mapping[str, Cell]]
+) -> ScoreGrid:
     """Name the rows, mark each column's best value, and drop empty rows and columns."""
     cells = {arm: dict(row) for arm, row in rows.items() if row}
     columns = dict.fromkeys(n for row in sorted(cells.values(), key=len, reverse=True) for n in row)
@@ -91,15 +93,17 @@ def table(study: Study, title: str, rows: Mapping[Arm, Mapping[str, Cell]]) -> T
         [Cell(getattr(arm.first, field)) for field in fields] + [row.get(n, Cell()) for n in header]
         for arm, row in cells.items()
     ]
-    return Table(title, [*map(str.capitalize, fields), *header], body, len(fields))
+    return ScoreGrid(title, [*map(str.capitalize, fields), *header], body, len(fields))
 
 
-def score_cells(study: Study, arm: Arm, metrics: Iterable[str]) -> dict[str, Cell]:
+def score_cells(
+    study: DatasetComparison, arm: PooledArm, metrics: Iterable[str]
+) -> dict[str, Cell]:
     """An arm's value of each metric, under that metric's heading."""
     return {study.heading(metric): _score(study, arm, metric) for metric in metrics}
 
 
-def change_cell(study: Study, arm: Arm, metric: str) -> Cell:
+def change_cell(study: DatasetComparison, arm: PooledArm, metric: str) -> Cell:
     """An arm's difference from plain decoding, for a column of its own."""
     if not (gain := arm.comparison.differences.get(metric) if arm.comparison else None):
         return Cell()
@@ -107,7 +111,7 @@ def change_cell(study: Study, arm: Arm, metric: str) -> Cell:
     return Cell(number(about, gain.value, "+"), interval(about, gain, "+"))
 
 
-def cautions(study: Study) -> Iterator[str]:
+def cautions(study: DatasetComparison) -> Iterator[str]:
     """What a reader must know before trusting a row."""
     shifted: dict[str, list[str]] = {}
     by_control: dict[str, list[str]] = {}
@@ -153,11 +157,11 @@ def _mark_best(rows: list[dict[str, Cell]], column: str) -> None:
         row[column] = replace(row[column], is_best=row[column].merit == max(merits))
 
 
-def _size(arm: Arm, section: Section) -> dict[str, Cell]:
+def _size(arm: PooledArm, section: Section) -> dict[str, Cell]:
     return {"n": Cell(str(arm.counts[section]["n"]))}
 
 
-def _score(study: Study, arm: Arm, metric: str) -> Cell:
+def _score(study: DatasetComparison, arm: PooledArm, metric: str) -> Cell:
     if not (estimate := arm.estimates.get(metric)):
         return Cell(NO_VALUE)
     about = study.abouts[metric]
@@ -172,7 +176,9 @@ def _score(study: Study, arm: Arm, metric: str) -> Cell:
     )
 
 
-def _summary(study: Study, arm: Arm, verdicts: Mapping[Arm, str]) -> dict[str, Cell]:
+def _summary(
+    study: DatasetComparison, arm: PooledArm, verdicts: Mapping[PooledArm, str]
+) -> dict[str, Cell]:
     if study.metric not in arm.estimates:
         return {}
     section = study.about.section
@@ -189,7 +195,7 @@ def _summary(study: Study, arm: Arm, verdicts: Mapping[Arm, str]) -> dict[str, C
     return row | {"Verdict": Cell(verdicts.get(arm, ""))}
 
 
-def _breakdowns(study: Study) -> Iterator[Table]:
+def _breakdowns(study: DatasetComparison) -> Iterator[ScoreGrid]:
     whole = {(arm.first.model, arm.first.method): arm for arm in study.arms}
     for column, groups in study.breakdowns.items():
         for metric in study.mains:
@@ -199,7 +205,7 @@ def _breakdowns(study: Study) -> Iterator[Table]:
                 if (found := [arm for arm in arms if metric in arm.estimates])
             }
             for title, values in _in_parts(f"{study.heading(metric)} by {column}", list(scored)):
-                rows: dict[Arm, dict[str, Cell]] = {arm: {} for arm in study.arms}
+                rows: dict[PooledArm, dict[str, Cell]] = {arm: {} for arm in study.arms}
                 for value in values:
                     size = max(
                         arm.counts[study.abouts[metric].section]["n"] for arm in scored[value]
@@ -210,7 +216,7 @@ def _breakdowns(study: Study) -> Iterator[Table]:
                 yield table(study, title, rows)
 
 
-def _bias(study: Study, arm: Arm) -> dict[str, Cell]:
+def _bias(study: DatasetComparison, arm: PooledArm) -> dict[str, Cell]:
     cells = {}
     for metric, bias in (arm.comparison.yes_bias if arm.comparison else {}).items():
         about = study.abouts[metric]
@@ -222,7 +228,7 @@ def _bias(study: Study, arm: Arm) -> dict[str, Cell]:
     return cells | {"Gain explained": Cell(explained)} if cells else {}
 
 
-def _changes_and_cost(arm: Arm) -> dict[str, Cell]:
+def _changes_and_cost(arm: PooledArm) -> dict[str, Cell]:
     row = {"Failed": str(sum(each["failed"] for each in arm.counts.values()))}
     if arm.comparison:
         outcomes = Counter(change.outcome for change in arm.comparison.changes)

@@ -8,9 +8,14 @@ from math import comb
 from medvcd_sdk.evaluation.metrics.closed import majority_accuracy
 from medvcd_sdk.evaluation.metrics.metric import Figure
 from medvcd_sdk.evaluation.metrics.statistics import Estimate, holm
-from medvcd_sdk.evaluation.report.comparison import Arm, Study, explains, paired_differences
+from medvcd_sdk.evaluation.report.comparison import (
+    DatasetComparison,
+    PooledArm,
+    explains,
+    paired_differences,
+)
 from medvcd_sdk.evaluation.report.labels import number, with_interval
-from medvcd_sdk.evaluation.scoring import Scores
+from medvcd_sdk.evaluation.scores import Scores
 
 _CUTOFF = "cutoff"
 CONTROLS = (_CUTOFF, "yes-bias")  # By name, since importing the methods would import torch.
@@ -23,20 +28,20 @@ class Verdicts:
     """The report's first sentence, the sentences under each study, and a word on each method."""
 
     headline: str
-    sentences: dict[Study, list[str]]
-    words: dict[Arm, str]
+    sentences: dict[DatasetComparison, list[str]]
+    words: dict[PooledArm, str]
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    study: Study
+    study: DatasetComparison
     model: str
     sentence: str
     winner: str | None = None
     is_contest: bool = True
 
 
-def decide(scores: Scores, studies: Sequence[Study]) -> Verdicts:
+def decide(scores: Scores, studies: Sequence[DatasetComparison]) -> Verdicts:
     """Judge each study by its main metric. Every comparison in the report counts as one test."""
     gains = {arm: gain for study in studies for arm in study.arms if (gain := study.gain(arm))}
     rankings = [study for study in studies if not any(arm in gains for arm in study.arms)]
@@ -44,7 +49,7 @@ def decide(scores: Scores, studies: Sequence[Study]) -> Verdicts:
     pairs = sum(comb(len(study.arms), 2) for study in rankings)
     adjusted = holm([_p(gain) for gain in gains.values()] + [1] * pairs)
     clear = {arm for arm, p in zip(gains, adjusted, strict=False) if p < _LEVEL}
-    words: dict[Arm, str] = {}
+    words: dict[PooledArm, str] = {}
     outcomes = []
     for study in studies:
         contest = _Contest(scores, study, clear, len(adjusted))
@@ -57,7 +62,7 @@ def decide(scores: Scores, studies: Sequence[Study]) -> Verdicts:
             outcomes.append(contest.ranking())
     if len(outcomes) == 1:
         return Verdicts(outcomes[0].sentence, {studies[0]: []}, words)
-    sentences: dict[Study, list[str]] = {study: [] for study in studies}
+    sentences: dict[DatasetComparison, list[str]] = {study: [] for study in studies}
     for outcome in outcomes:
         prefix = f"{outcome.model}. " if outcome.model and outcome.study.many_models else ""
         sentences[outcome.study].append(prefix + outcome.sentence)
@@ -67,11 +72,11 @@ def decide(scores: Scores, studies: Sequence[Study]) -> Verdicts:
 @dataclass(frozen=True)
 class _Contest:
     scores: Scores
-    study: Study
-    clear: set[Arm]  # Those whose difference from plain decoding is beyond noise.
+    study: DatasetComparison
+    clear: set[PooledArm]  # Those whose difference from plain decoding is beyond noise.
     tests: int
 
-    def word(self, arm: Arm) -> str:
+    def word(self, arm: PooledArm) -> str:
         gain = self.study.gain(arm)
         if gain is None or arm not in self.clear:
             found = UNCLEAR
@@ -85,7 +90,9 @@ class _Contest:
             return f"{found}; matched by {control.first.method}"
         return found
 
-    def against_plain(self, gains: dict[Arm, Estimate], words: dict[Arm, str]) -> _Outcome:
+    def against_plain(
+        self, gains: dict[PooledArm, Estimate], words: dict[PooledArm, str]
+    ) -> _Outcome:
         # Controls come last, so that one is named only if there is nothing else.
         ranked = sorted(
             gains,
@@ -150,7 +157,7 @@ class _Contest:
             return "and there is too little to tell it from noise"
         return "which is within noise" + (self._allowing() if gain.p < _LEVEL else "")
 
-    def _reservations(self, best: Arm, rivals: Sequence[Arm]) -> str:
+    def _reservations(self, best: PooledArm, rivals: Sequence[PooledArm]) -> str:
         found = []
         for rival in rivals:
             lead = self._lead(best, rival)
@@ -170,7 +177,7 @@ class _Contest:
                     break
         return f", though {' and '.join(found)}" if found else ""
 
-    def _other_plains(self, arm: Arm) -> list[Arm]:
+    def _other_plains(self, arm: PooledArm) -> list[PooledArm]:
         """A search that harms plain decoding is easy to beat, so the others are asked too."""
         return [
             other
@@ -179,7 +186,7 @@ class _Contest:
             and other.first.search != arm.first.search
         ]
 
-    def _matching_control(self, arm: Arm) -> Arm | None:
+    def _matching_control(self, arm: PooledArm) -> PooledArm | None:
         gain, sign = self.study.gain(arm), self.study.sign
         bias = arm.comparison.yes_bias.get(self.study.metric) if arm.comparison else None
         # A lean cannot account for a gain that was made without one.
@@ -195,7 +202,7 @@ class _Contest:
                     return control
         return None
 
-    def _lead(self, arm: Arm, other: Arm) -> Estimate | None:
+    def _lead(self, arm: PooledArm, other: PooledArm) -> Estimate | None:
         return paired_differences(self.scores, arm.records, other.records).get(self.study.metric)
 
 

@@ -12,11 +12,11 @@ from medvcd_sdk.evaluation.report.documents import Chapter, markdown
 from medvcd_sdk.evaluation.report.labels import slugs
 from medvcd_sdk.evaluation.report.latex import latex
 from medvcd_sdk.evaluation.report.page import page
-from medvcd_sdk.evaluation.report.pictures import FOLDER, Pictures, find_pictures
+from medvcd_sdk.evaluation.report.pictures import FOLDER, Thumbnails, find_pictures
 from medvcd_sdk.evaluation.report.plots import plots
 from medvcd_sdk.evaluation.report.tables import cautions, tables
 from medvcd_sdk.evaluation.report.verdicts import decide
-from medvcd_sdk.evaluation.scoring import Scores
+from medvcd_sdk.evaluation.scores import Scores
 from medvcd_sdk.files import make_private_folder, replace_file
 
 _STAMP = ".medvcd-report"  # Makes _BASIC ours to replace, and lists the other files that are.
@@ -48,7 +48,7 @@ def write_report(
     ]
     paper = latex(chapters, verdicts, notes, latex_rows, latex_columns)  # It checks the names.
     moved = None if images is None else Path(images).expanduser()
-    pictures = find_pictures(scores, moved) if show_images else Pictures()
+    pictures = find_pictures(scores, moved) if show_images else Thumbnails()
     answers = {study: list(marked_answers(scores, study)) for study in studies}
     drawn = {chapter.study: plots(chapter.study, chapter.slug) for chapter in chapters}
     texts = {

@@ -3,19 +3,20 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from medvcd_sdk.asking.answer import Answer, Question
+from medvcd_sdk.asking.batching import batches, failed_answer, failing_alone
+from medvcd_sdk.asking.pictures import images_in
 from medvcd_sdk.engine.refusals import check_count
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.evaluation.patients import ids_from
 from medvcd_sdk.evaluation.retrieval.references import Neighbour, References, check_k
 from medvcd_sdk.plugin.registry import make_method
 from medvcd_sdk.prompts import Choices
-from medvcd_sdk.vlm.answer import Answer, Question
-from medvcd_sdk.vlm.batching import batches, failing_alone
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
-from medvcd_sdk.vlm.pictures import images_in
 
 PREAMBLE = (
     "These reports describe similar images of other cases. "
@@ -85,6 +86,7 @@ class Retrieval:
         answers: dict[int, Answer] = {}
         raises = settings.pop("on_error", "record") == "raise"
         name = make_method(settings.get("method") or self.vlm.wrapped.method).name
+        failed = partial(failed_answer, name)
         on_progress = settings.pop("on_progress", None)
 
         def answer(batch: list[int]) -> list[Answer]:
@@ -93,7 +95,7 @@ class Retrieval:
 
         check_count("batch_size", size := settings.get("batch_size", 8))
         for batch in batches(asked, size):
-            replies = answer(batch) if raises else failing_alone(answer, batch, name)
+            replies = answer(batch) if raises else failing_alone(answer, batch, failed)
             answers.update(zip(batch, replies, strict=True))
             if on_progress:
                 on_progress(len(batch))

@@ -12,15 +12,15 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from medvcd_sdk.asking.messages import images_in
 from medvcd_sdk.engine.dual import unit_length
 from medvcd_sdk.errors import InputError, NumericalError, OptionError
 from medvcd_sdk.evaluation.patients import Ids, ids_from, ids_in_image
 from medvcd_sdk.evaluation.retrieval.identity import SAME_IMAGE, thumbnail
-from medvcd_sdk.evaluation.retrieval.table import Case, read_cases
+from medvcd_sdk.evaluation.retrieval.table import ReferenceCase, read_cases
 from medvcd_sdk.images import is_blank, read_image
 from medvcd_sdk.images.windows import WindowSpec
 from medvcd_sdk.vlm.encoders import Encoder, load_encoder
-from medvcd_sdk.vlm.messages import images_in
 
 _IMAGES_AT_ONCE = 16
 
@@ -37,7 +37,7 @@ class Neighbour:
 
 
 @dataclass(frozen=True, repr=False)
-class Shown:
+class QueryImages:
     """A query's images as the model will see them, and whose they are."""
 
     images: Sequence[Image]
@@ -55,7 +55,7 @@ class References:
 
     def __init__(
         self,
-        cases: Sequence[Case],
+        cases: Sequence[ReferenceCase],
         encoder: Encoder,
         window: WindowSpec | None = None,
         on_progress: Callable[[int, int], None] | None = None,
@@ -136,7 +136,7 @@ class References:
     def _identified(self, ids: Ids) -> bool:
         return self._role is None or any(role == self._role for role, _ in ids)
 
-    def show(self, image: Any, ids: Ids = frozenset(), frame: int | None = None) -> Shown:
+    def show(self, image: Any, ids: Ids = frozenset(), frame: int | None = None) -> QueryImages:
         """Read a query's image or images, and add their DICOM tags to `ids`."""
         # A pipe can be read only once.
         sources = [
@@ -146,7 +146,7 @@ class References:
         if not sources:
             raise InputError("Retrieval needs an image to search with.")
         images = [read_image(each, frame=frame, window=self.window) for each in sources]
-        return Shown(images, ids.union(*map(ids_in_image, sources)))
+        return QueryImages(images, ids.union(*map(ids_in_image, sources)))
 
     def nearest(
         self, image: Any, k: int = 3, *, patient: object = None, study: object = None
@@ -155,7 +155,7 @@ class References:
         shown = self.show(image, ids_from([("patient", patient), ("study", study)]))
         return self.search(shown.images, k, self.own_cases(shown, k))
 
-    def own_cases(self, shown: Shown, k: int) -> set[int]:
+    def own_cases(self, shown: QueryImages, k: int) -> set[int]:
         """The cases that hold the query's image or that ids join to it. `k` others must remain."""
         check_k(k)
         thumbnails = torch.stack([thumbnail(image) for image in shown.images])

@@ -13,7 +13,7 @@ _ROLES = {"image": COLUMNS["image"], "report": COLUMNS["report"], **ID_COLUMNS}
 
 
 @dataclass(frozen=True, repr=False)
-class Case:
+class ReferenceCase:
     """One report, with its images and the ids of its patient and study."""
 
     sources: tuple[Path | bytes, ...]
@@ -28,7 +28,7 @@ def read_cases(
     images: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
-) -> list[Case]:
+) -> list[ReferenceCase]:
     """The table's cases. Rows with the same report and ids, such as two views, are one case."""
     data, columns = Path(data), dict(columns or {})
     if unknown := columns.keys() - _ROLES.keys():
@@ -45,7 +45,7 @@ def read_cases(
         where=where,
         all_rows=True,  # A benchmark's own choice of rows is its test set.
     )
-    cases: dict[tuple[str, Ids], Case] = {}
+    cases: dict[tuple[str, Ids], ReferenceCase] = {}
     sources: dict[tuple[str, Ids], dict[Path | bytes, None]] = {}
     for item in items:
         if not item.gold or not item.sources:
@@ -54,6 +54,6 @@ def read_cases(
             )
         # On one line, so that no report can pass for the prompt's next entry.
         key = " ".join(item.gold.split()), ids_in_row(item, columns)
-        cases.setdefault(key, Case((), *key, item.where))
+        cases.setdefault(key, ReferenceCase((), *key, item.where))
         sources.setdefault(key, {}).update(dict.fromkeys(item.sources))
     return [replace(case, sources=tuple(sources[key])) for key, case in cases.items()]

@@ -7,27 +7,27 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from medvcd_sdk.asking.answer import Question
+from medvcd_sdk.asking.studies import Studies, read_but_studies
+from medvcd_sdk.checking.calibrated import card_image
+from medvcd_sdk.checking.identity import weights_sample
+from medvcd_sdk.checking.verifier import Verifier
 from medvcd_sdk.claims import Verification
 from medvcd_sdk.errors import InputError, StorageError, is_out_of_memory
 from medvcd_sdk.evaluation.contents import content_digest, json_digest
 from medvcd_sdk.evaluation.report.pictures import as_jpeg
-from medvcd_sdk.evaluation.reviewing.folder import FORMAT, Result, ReviewFolder
-from medvcd_sdk.evaluation.reviewing.pairs import Pair
+from medvcd_sdk.evaluation.reviewing.folder import FORMAT, ReviewFolder, StoredResult
+from medvcd_sdk.evaluation.reviewing.pairs import ImageReport
 from medvcd_sdk.evaluation.runs.weights import whole_digest
 from medvcd_sdk.store import content_key
-from medvcd_sdk.vlm.answer import Question
-from medvcd_sdk.vlm.checking import card_image
-from medvcd_sdk.vlm.identity import weights_sample
-from medvcd_sdk.vlm.studies import Studies, read_but_studies
-from medvcd_sdk.vlm.verifier import Verifier
 
 _SIDE = 1024  # Of the page's copy of an image, in pixels.
 
 
-class Row(NamedTuple):
+class CheckedRow(NamedTuple):
     """The little that stays in memory of a row that is done. Its result is in the folder."""
 
-    pair: Pair
+    pair: ImageReport
     key: str = ""
     image_digest: str = ""
     pictures: Sequence[str] = ()
@@ -49,10 +49,12 @@ class Checking:
     allow_blank: bool
     batch_size: int
 
-    def rows(self, pairs: Sequence[Pair], on_progress: Callable[[int, int], None]) -> list[Row]:
+    def rows(
+        self, pairs: Sequence[ImageReport], on_progress: Callable[[int, int], None]
+    ) -> list[CheckedRow]:
         """A row for each pair, in order."""
-        done: dict[int, Row] = {}
-        waiting: dict[int, tuple[Row, list[Any]]] = {}
+        done: dict[int, CheckedRow] = {}
+        waiting: dict[int, tuple[CheckedRow, list[Any]]] = {}
         for at, pair in enumerate(pairs):
             row, images = self._begun(pair)
             if images:
@@ -81,29 +83,29 @@ class Checking:
             parts += [weights_sample(vlm.model), str(vlm.model.dtype), dict(prompt)]
         return content_key(*parts, self.calibrated_for, self.allow_blank).hex()
 
-    def _begun(self, pair: Pair) -> tuple[Row, list[Any]]:
+    def _begun(self, pair: ImageReport) -> tuple[CheckedRow, list[Any]]:
         """The row, and its images if it has yet to be checked."""
         try:
             digests = _digests(pair)
             key = json_digest([self._identity, digests, pair.image, pair.text, pair.showing])[:24]
-            row = Row(pair, key, digests[0])
+            row = CheckedRow(pair, key, digests[0])
             if kept := self.folder.read(key):
                 return _done(row, kept), []
             return row, self._images(pair)
         except (InputError, MemoryError) as error:
             cause = "Memory ran out." if is_out_of_memory(error) else str(error)
-            return Row(
+            return CheckedRow(
                 pair, error=cause, may_pass=isinstance(error, StorageError | MemoryError)
             ), []
 
-    def _images(self, pair: Pair) -> list[Any]:
+    def _images(self, pair: ImageReport) -> list[Any]:
         reading = pair.showing._asdict()
         series, slices = reading.pop("series"), reading.pop("slices")
         sources = read_but_studies(pair.sources, series, self.allow_blank, **reading)
         studies = Studies(self.verifier.slices_that_fit, slices)
         return [studies.read(each, len(sources)) for each in sources]
 
-    def _checked(self, batch: Sequence[tuple[Row, list[Any]]]) -> Iterator[Row]:
+    def _checked(self, batch: Sequence[tuple[CheckedRow, list[Any]]]) -> Iterator[CheckedRow]:
         # A calibration has learnt each case from its first image.
         most = 1 if self.verifier.checker and self.calibrated_for == "auto" else None
         found = self.verifier.verify_batch(
@@ -115,12 +117,14 @@ class Checking:
         if self.verifier.vlm:
             self.verifier.vlm.forget_images()  # No image comes again.
         for (row, images), each in zip(batch, found, strict=True):
-            result = Result(each, [self.folder.add_picture(as_jpeg(one, _SIDE)) for one in images])
+            result = StoredResult(
+                each, [self.folder.add_picture(as_jpeg(one, _SIDE)) for one in images]
+            )
             if not each.error:
                 self.folder.write(row.key, result)
             yield _done(row, result)
 
-    def verification(self, row: Row) -> Verification:
+    def verification(self, row: CheckedRow) -> Verification:
         """Read back from the folder."""
         if row.error:
             return Verification(error=row.error)
@@ -129,7 +133,7 @@ class Checking:
         return kept.verification
 
 
-def _digests(pair: Pair) -> list[str]:
+def _digests(pair: ImageReport) -> list[str]:
     if not pair.sources:
         raise InputError("The row has no image.")
     try:
@@ -140,7 +144,7 @@ def _digests(pair: Pair) -> list[str]:
         raise InputError("The image's name cannot be that of a file.") from None
 
 
-def _done(row: Row, result: Result) -> Row:
+def _done(row: CheckedRow, result: StoredResult) -> CheckedRow:
     found = result.verification
     return row._replace(
         pictures=result.pictures,

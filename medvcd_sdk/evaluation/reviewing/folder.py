@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from medvcd_sdk.claims import Verification
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.contents import json_digest
-from medvcd_sdk.evaluation.reviewing.pairs import Pair
+from medvcd_sdk.evaluation.reviewing.pairs import ImageReport
 from medvcd_sdk.evaluation.runs.writing import write_json, writing_to
 from medvcd_sdk.files import check_format, make_private_folder, replace_file
 
@@ -23,7 +23,7 @@ _OWN = ".medvcd-review"  # It makes those three ours to replace.
 _BY_DIGEST = re.compile(r"[0-9a-f]{24}\.(?:json|jpg)")
 
 
-class Result(NamedTuple):
+class StoredResult(NamedTuple):
     """What is kept of one row."""
 
     verification: Verification
@@ -38,7 +38,7 @@ class ReviewFolder:
         self.path, self._own = path, path / _OWN
         self._manifest = self._own / "manifest.json"
 
-    def check(self, pairs: Sequence[Pair]) -> None:
+    def check(self, pairs: Sequence[ImageReport]) -> None:
         """Refuse to replace another program's files, or a page that has other images."""
         try:
             taken = [name for name in (PAGE, SHEET, IMAGES) if (self.path / name).exists()]
@@ -75,15 +75,15 @@ class ReviewFolder:
             with held:
                 yield
 
-    def read(self, key: str) -> Result | None:
+    def read(self, key: str) -> StoredResult | None:
         """None if it is absent or damaged, or has lost an image, and so must be made again."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             saved = json.loads((self._own / f"{key}.json").read_bytes())
             if all((self.path / IMAGES / name).exists() for name in saved["pictures"]):
-                return Result(Verification.from_json(saved), saved["pictures"])
+                return StoredResult(Verification.from_json(saved), saved["pictures"])
         return None
 
-    def write(self, key: str, result: Result) -> None:
+    def write(self, key: str, result: StoredResult) -> None:
         """Keep a row's result."""
         saved = result.verification.to_json() | {"pictures": result.pictures}
         replace_file(self._own / f"{key}.json", json.dumps(saved).encode())
@@ -95,7 +95,7 @@ class ReviewFolder:
         return name
 
     def close(
-        self, shown: Sequence[Pair], keys: Collection[str], pictures: Collection[str]
+        self, shown: Sequence[ImageReport], keys: Collection[str], pictures: Collection[str]
     ) -> None:
         """Note which images the new page has, and delete the results and copies that it lacks."""
         images = sorted(set(map(_name_digest, shown)))
@@ -105,5 +105,5 @@ class ReviewFolder:
                 path.unlink()
 
 
-def _name_digest(pair: Pair) -> str:
+def _name_digest(pair: ImageReport) -> str:
     return json_digest(pair.image)[:16]

@@ -5,13 +5,13 @@ from typing import Any, BinaryIO
 
 from medvcd_sdk.claims import Kind, Stance, Verification
 from medvcd_sdk.claims.verification import MOST_CHARACTERS
-from medvcd_sdk.evaluation.reviewing.checking import Checking, Row
+from medvcd_sdk.evaluation.reviewing.checking import CheckedRow, Checking
 from medvcd_sdk.evaluation.reviewing.folder import IMAGES
 from medvcd_sdk.evaluation.reviewing.labels import Labels, image_cell
 from medvcd_sdk.evaluation.reviewing.pairs import Pairs
 from medvcd_sdk.evaluation.spreadsheets import inert
 from medvcd_sdk.pages.marking import mark
-from medvcd_sdk.pages.templates import base64, templates
+from medvcd_sdk.pages.templates import data_url, templates
 
 MOST_EMBEDDED_BYTES = 20 * 2**20  # More stay in their folder, and load as they are shown.
 
@@ -20,8 +20,8 @@ def write_page(
     file: BinaryIO,
     checking: Checking,
     source: Pairs,
-    rows: Sequence[Row],
-    worklist: Iterable[tuple[Row, Verification]],
+    rows: Sequence[CheckedRow],
+    worklist: Iterable[tuple[CheckedRow, Verification]],
 ) -> None:
     """Write a report at a time. Each is text to the browser, until the script shows it."""
     folder, checker = checking.folder.path / IMAGES, checking.verifier.checker
@@ -33,7 +33,7 @@ def write_page(
     def address(name: str) -> str:
         if size > MOST_EMBEDDED_BYTES:
             return f"{IMAGES}/{name}"
-        return f"data:image/jpeg;base64,{base64((folder / name).read_bytes())}"
+        return data_url((folder / name).read_bytes(), "image/jpeg")
 
     is_calibrated = checker is not None and checking.calibrated_for == "auto"
     template = templates(__package__).get_template("page.html")
@@ -48,7 +48,7 @@ def write_page(
     file.writelines(each.encode(errors="replace") for each in pieces)
 
 
-def _report(row: Row, found: Verification, is_calibrated: bool) -> dict[str, Any]:
+def _report(row: CheckedRow, found: Verification, is_calibrated: bool) -> dict[str, Any]:
     pair, text = row.pair, row.pair.text[:MOST_CHARACTERS]
     marked = mark(text, found.claims)
     findings = {

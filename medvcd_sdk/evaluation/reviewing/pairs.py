@@ -16,7 +16,7 @@ from medvcd_sdk.evaluation.datasets.tables import cell_text, column_name
 from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.evaluation.report.pictures import find_views, key_of
 from medvcd_sdk.evaluation.runs.folder import ANSWERS, MANIFEST, read_run
-from medvcd_sdk.evaluation.scoring import ARM_FIELDS
+from medvcd_sdk.evaluation.scores import ARM_FIELDS
 from medvcd_sdk.images import parse_window
 
 _ROLES = {
@@ -27,7 +27,7 @@ _ROLES = {
 }
 
 
-class Showing(NamedTuple):
+class ImageOptions(NamedTuple):
     """How a row's files are turned into pixels: as in `read_image` and `read_study`."""
 
     window: str | None = None
@@ -38,7 +38,7 @@ class Showing(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, slots=True)
-class Pair:
+class ImageReport:
     """One report, with its images."""
 
     id: str
@@ -48,7 +48,7 @@ class Pair:
     """The name of its first image."""
     sources: Sequence[Path | bytes]
     text: str
-    showing: Showing
+    showing: ImageOptions
     patient: str = ""
 
 
@@ -57,7 +57,7 @@ class Pairs:
     """All that one table or run gives to check."""
 
     name: str
-    pairs: list[Pair]
+    pairs: list[ImageReport]
     remarks: list[str] = field(default_factory=list)
 
 
@@ -66,14 +66,14 @@ def read_pairs(
     images: Path | None,
     columns: Mapping[str, str],
     where: Mapping[str, str],
-    showing: Showing,
+    showing: ImageOptions,
 ) -> Pairs:
     """No image is opened. A run's images are shown as its model saw them."""
     if showing.window:
         parse_window(showing.window)
     if not ((data / MANIFEST).is_file() and any(data.glob(ANSWERS))):
         found = _of_table(data, images, columns, where, showing)
-    elif columns or showing != Showing():
+    elif columns or showing != ImageOptions():
         raise OptionError(
             "A run knows its columns, and how its images were shown. Leave out --column, --window, "
             "--frame, --overlays, --series and --slices."
@@ -92,7 +92,7 @@ def _of_table(
     images: Path | None,
     columns: Mapping[str, str],
     where: Mapping[str, str],
-    showing: Showing,
+    showing: ImageOptions,
 ) -> Pairs:
     file = Questions(path, _ROLES, columns)
     name, folder = file.table.path.name, images or folder_of(file.table.path)
@@ -110,7 +110,7 @@ def _of_table(
         )
     patient = (file.usual | file.given).get("patient", "")
     pairs = [
-        Pair(
+        ImageReport(
             it.id,
             it.where,
             it.image,
@@ -171,8 +171,10 @@ def _of_run(folder: Path, images: Path | None, where: Mapping[str, str]) -> Pair
     for number, each in enumerate(records, 1):
         own = views.get(key_of(each), [])
         study = next((view.study for view in own if view.study), ())
-        showing = Showing(*own[0][1:4], *study) if own else Showing()
+        showing = ImageOptions(*own[0][1:4], *study) if own else ImageOptions()
         place = f"{each.dataset or name}, answer {number}"
-        pairs.append(Pair(each.id, place, each.image, [v.source for v in own], each.reply, showing))
+        pairs.append(
+            ImageReport(each.id, place, each.image, [v.source for v in own], each.reply, showing)
+        )
     remarks += [f"The run still lacks {run.missing:,} answers."] * bool(run.missing)
     return Pairs(f"{name}, {records[0].method}", pairs, remarks)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from medvcd_sdk.claims import Verification
-from medvcd_sdk.evaluation.reviewing.checking import Row
+from medvcd_sdk.evaluation.reviewing.checking import CheckedRow
 from medvcd_sdk.evaluation.spreadsheets import EXCEL_MARK, write_sheet
 
 _REPORT = ("rank", "id", "image", "expected_errors", "expected_misses", "error")
@@ -13,7 +13,7 @@ _CLAIM = ("finding", "verdict", "probability", "support", "stance", "kind", "sid
 _WORDS = ("text", "start", "end")
 
 
-def write_claims(file: BinaryIO, worklist: Iterable[tuple[Row, Verification]]) -> None:
+def write_claims(file: BinaryIO, worklist: Iterable[tuple[CheckedRow, Verification]]) -> None:
     """A report with nothing to list has one row, so that none is missing."""
     rows = (
         (rank, row.pair.id, row.pair.image, *expected, row.error, *cells)

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from medvcd_sdk.checking.verifier import Verifier
 from medvcd_sdk.claims import Verification
 from medvcd_sdk.engine.refusals import check_count
-from medvcd_sdk.evaluation.reviewing.checking import Checking, Row
+from medvcd_sdk.evaluation.reviewing.checking import CheckedRow, Checking
 from medvcd_sdk.evaluation.reviewing.folder import PAGE, SHEET, ReviewFolder
 from medvcd_sdk.evaluation.reviewing.page import write_page
-from medvcd_sdk.evaluation.reviewing.pairs import Pairs, Showing, read_pairs
+from medvcd_sdk.evaluation.reviewing.pairs import ImageOptions, Pairs, read_pairs
 from medvcd_sdk.evaluation.reviewing.sheet import write_claims
 from medvcd_sdk.files import replacing
 from medvcd_sdk.vlm.model import VLM
-from medvcd_sdk.vlm.verifier import Verifier
 
 Place = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -59,7 +59,7 @@ def verify_table(
     the rest.
     """
     root = None if images is None else Path(images).expanduser()
-    showing = Showing(window, frame, overlays, series, slices)
+    showing = ImageOptions(window, frame, overlays, series, slices)
     source = read_pairs(Path(data).expanduser(), root, columns or {}, where or {}, showing)
     own = verifier.verifier if isinstance(verifier, VLM) else verifier
     folder = ReviewFolder(Path(out).expanduser())
@@ -78,7 +78,7 @@ def review(checking: Checking, source: Pairs, on_progress: Progress) -> Reviewed
         found = checking.rows(source.pairs, on_progress)
         rows = sorted(found, key=_urgency)
 
-        def worklist() -> Iterator[tuple[Row, Verification]]:
+        def worklist() -> Iterator[tuple[CheckedRow, Verification]]:
             return ((row, checking.verification(row)) for row in rows)
 
         with replacing(folder.path / SHEET) as file:
@@ -98,6 +98,6 @@ def review(checking: Checking, source: Pairs, on_progress: Progress) -> Reviewed
     )
 
 
-def _urgency(row: Row) -> tuple[bool, bool, float]:
+def _urgency(row: CheckedRow) -> tuple[bool, bool, float]:
     """Rows without probabilities cannot be ranked among those that have them, and so follow."""
     return bool(row.error), not row.is_judged, -row.expected_errors

@@ -16,13 +16,13 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
+from medvcd_sdk.asking.answer import Question
+from medvcd_sdk.asking.choices import spellings
 from medvcd_sdk.errors import InputError, NumericalError, OptionError, UnsupportedError
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.plugin.dual import NO_TEXT
 from medvcd_sdk.plugin.registry import unknown
 from medvcd_sdk.prompts import LEAD_IN, Choices
-from medvcd_sdk.vlm.answer import Question
-from medvcd_sdk.vlm.choices import spellings
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 

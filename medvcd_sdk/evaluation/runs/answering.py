@@ -2,13 +2,13 @@
 
 from dataclasses import asdict, replace
 
+from medvcd_sdk.asking.answer import Answer, Question
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets.prompts import choices_for, template_for
 from medvcd_sdk.evaluation.items import Item, Record
 from medvcd_sdk.evaluation.runs.adversarial import Images
 from medvcd_sdk.evaluation.runs.arms import Arm
 from medvcd_sdk.prompts import Prompts
-from medvcd_sdk.vlm.answer import Answer, Question
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 from medvcd_sdk.vlm.tuned import is_below

@@ -11,7 +11,7 @@ from medvcd_sdk.evaluation.retrieval.asking import retrieval_name
 from medvcd_sdk.evaluation.retrieval.references import check_k
 from medvcd_sdk.evaluation.runs.calls import parse_calls, write_call
 from medvcd_sdk.evaluation.runs.config import Experiment
-from medvcd_sdk.evaluation.runs.defaults import Begun, defaults_of, settings_of
+from medvcd_sdk.evaluation.runs.defaults import RecordedMethods, defaults_of, settings_of
 from medvcd_sdk.plugin.method import Method
 from medvcd_sdk.plugin.registry import make_method, read_settings, unknown
 from medvcd_sdk.prompts import template_of
@@ -80,12 +80,12 @@ class Arm:
         return self.method if own is None else make_method(self.method, seed=(own + seed) % 2**63)
 
 
-def make_arms(experiment: Experiment, begun: Begun | None = None) -> list[Arm]:
+def make_arms(experiment: Experiment, begun: RecordedMethods | None = None) -> list[Arm]:
     """The listed methods, each sweep spread out, and a plain control for each search.
 
     In a run that has `begun`, settings and labels follow the defaults that it began under.
     """
-    begun = begun or Begun()
+    begun = begun or RecordedMethods()
     arms: dict[str, Arm] = {}
 
     def add(arm: Arm) -> None:
@@ -107,7 +107,7 @@ def make_arms(experiment: Experiment, begun: Begun | None = None) -> list[Arm]:
     return list(arms.values())
 
 
-def _listed(experiment: Experiment, begun: Begun) -> Iterator[Arm]:
+def _listed(experiment: Experiment, begun: RecordedMethods) -> Iterator[Arm]:
     methods = experiment.methods
     for label, spec in methods.items() if isinstance(methods, dict) else (("", m) for m in methods):
         calls = (
@@ -118,7 +118,7 @@ def _listed(experiment: Experiment, begun: Begun) -> Iterator[Arm]:
             yield _on_recorded_scale(dataclasses.replace(arm, label=label or arm.label), begun)
 
 
-def _on_recorded_scale(arm: Arm, begun: Begun) -> Arm:
+def _on_recorded_scale(arm: Arm, begun: RecordedMethods) -> Arm:
     """A run goes on holding a threshold against what it held it against at first."""
     if not arm.threshold or arm.label not in begun.arms:
         return arm
@@ -130,7 +130,9 @@ def _is_one_file(spec: str) -> bool:
     return spec.endswith(".json") and Path(spec).is_file()
 
 
-def _arm(spec: Any, options: Mapping[str, Any], experiment: Experiment, begun: Begun) -> Arm:
+def _arm(
+    spec: Any, options: Mapping[str, Any], experiment: Experiment, begun: RecordedMethods
+) -> Arm:
     tuned = read_settings(spec)
     _check_prompts(spec, experiment)
     options = dict(options)

@@ -20,12 +20,12 @@ from pydantic import (
     model_validator,
 )
 
+from medvcd_sdk.asking.messages import read_template, with_paths
 from medvcd_sdk.errors import InputError, OptionError
 from medvcd_sdk.evaluation.datasets import hub
 from medvcd_sdk.evaluation.datasets.prompts import TEMPLATES
 from medvcd_sdk.evaluation.datasets.tables import read_text
 from medvcd_sdk.evaluation.items import Kind
-from medvcd_sdk.vlm.messages import read_template, with_paths
 
 MAX_NEW_TOKENS: dict[Kind, int] = {"yes_no": 32, "choice": 32, "open": 256, "report": 512}
 
@@ -70,7 +70,11 @@ class Model(_Settings):
 
 
 class Dataset(_Settings):
-    """A data file, and which of its items to use. docs/datasets.md describes each field."""
+    """A data file, and which of its items to use. Most fields are options of `medvcd run`.
+
+    `where`, `skip_missing`, `part`, `subset` and `limit` apply in that order. `name` labels the
+    dataset in tables, and `max_images` shows only the first so many of an item's images.
+    """
 
     data: _UserPath
     name: str
@@ -98,7 +102,7 @@ class Dataset(_Settings):
 
 
 class ReferenceTable(_Settings):
-    """Where a method with `retrieve=k` finds its reports. docs/retrieval.md has the fields."""
+    """Where a method with `retrieve=k` finds its reports. See `References.read`."""
 
     data: _UserPath
     encoder: str | Path
@@ -110,7 +114,14 @@ class ReferenceTable(_Settings):
 
 
 class Experiment(_Settings):
-    """Every model × dataset × condition × seed × method. docs/experiments.md has the fields."""
+    """Every model × dataset × condition × seed × method. These are the keys of a config file.
+
+    `methods` is a list, or a table of your own labels, as in "w/o SAC" = "medvcd(beta=0)".
+    `seeds` seed the sampling, the conditions and each method's own randomness. `generate` holds
+    the search. `prompts` and `max_new_tokens` go by the kind of question, and `prompts` may also
+    have `system`. A prompt is a text with {question} and any {options}, or chat messages that end
+    in one. With `constrain`, a closed question is answered by its likeliest choice.
+    """
 
     models: Annotated[list[Model], BeforeValidator(_as_list), Field(min_length=1)]
     datasets: Annotated[list[Dataset], BeforeValidator(_as_list), Field(min_length=1)]
@@ -135,7 +146,7 @@ class Experiment(_Settings):
             cause = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
             raise OptionError(
                 f"{'.'.join(map(str, problem['loc']))}: {cause.removeprefix('Value error, ')}. "
-                "docs/experiments.md lists the settings."
+                "`help(medvcd_sdk.evaluation.Experiment)` lists the settings."
             ) from None
 
     @field_validator("methods", mode="before")

@@ -26,7 +26,7 @@ def defaults_of(kind: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Begun:
+class RecordedMethods:
     """What a run has recorded of its methods. A new run has nothing."""
 
     arms: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

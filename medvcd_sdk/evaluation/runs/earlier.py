@@ -9,16 +9,16 @@ from PIL import Image
 
 from medvcd_sdk.errors import OptionError
 from medvcd_sdk.evaluation.items import Item
-from medvcd_sdk.evaluation.runs.editions import EDITION, Case, Pixels, changes_between
+from medvcd_sdk.evaluation.runs.editions import EDITION, AnswerTraits, Pixels, changes_between
 from medvcd_sdk.evaluation.runs.folder import Run
-from medvcd_sdk.evaluation.runs.jobs import Job
-from medvcd_sdk.evaluation.runs.plan import Plan
+from medvcd_sdk.evaluation.runs.jobs import UnitJob
+from medvcd_sdk.evaluation.runs.plan import RunPlan
 from medvcd_sdk.images.raster import FORMATS
 
 _EIGHT_BIT_FORMATS = ("PNG", "JPEG", "BMP", "WEBP")
 
 
-def check_comparable(folder: Path, plan: Plan, run: Run, thinker: str | None = None) -> None:
+def check_comparable(folder: Path, plan: RunPlan, run: Run, thinker: str | None = None) -> None:
     """Refuse if the answers that any worker has yet to give would differ in kind from the run's.
 
     `thinker` names a model that thinks before it replies, which shows only once it has loaded.
@@ -30,10 +30,12 @@ def check_comparable(folder: Path, plan: Plan, run: Run, thinker: str | None = N
     references = list(map(pixels_of, plan.retriever.sources)) if plan.retriever else []
     retrieved = max(references, default=Pixels.EIGHT_BIT)
 
-    def case(edition: int, model: str, family: str, item: Item) -> Case:
+    def case(edition: int, model: str, family: str, item: Item) -> AnswerTraits:
         pixels = max(map(pixels_of, item.sources))
         pixels = max(pixels, retrieved) if family.endswith("+retrieval") else pixels
-        return Case(edition, family, bool(item.choices) or item.closed, pixels, model == thinker)
+        return AnswerTraits(
+            edition, family, bool(item.choices) or item.closed, pixels, model == thinker
+        )
 
     cases = {case(EDITION, *each) for each in pending} | {
         case(run.editions[record.key], record.model, record.family, item)
@@ -49,10 +51,10 @@ def check_comparable(folder: Path, plan: Plan, run: Run, thinker: str | None = N
             )
 
 
-def _pending(plan: Plan, run: Run) -> Iterable[tuple[str, str, Item]]:
+def _pending(plan: RunPlan, run: Run) -> Iterable[tuple[str, str, Item]]:
     for unit in plan.units():
         for model in plan.experiment.models:
-            for arm, item in Job(plan, model.name, unit, run.editions).pending():
+            for arm, item in UnitJob(plan, model.name, unit, run.editions).pending():
                 yield model.name, arm.family, item
 
 

@@ -19,7 +19,7 @@ class Pixels(IntEnum):
     MEDICAL = 2  # DICOM or NIfTI.
 
 
-class Case(NamedTuple):
+class AnswerTraits(NamedTuple):
     """What is known of an answer that decides which changes touch it."""
 
     edition: int
@@ -34,45 +34,45 @@ class Case(NamedTuple):
         return self.family.partition("+")[0]
 
 
-class Change(NamedTuple):
+class EditionChange(NamedTuple):
     """One way in which answers differ from `edition` on."""
 
     edition: int
     before: str
     """What earlier releases did. It follows "an earlier release"."""
-    touches: Callable[[Case], bool]
+    touches: Callable[[AnswerTraits], bool]
     slight: bool = False
     """Whether it only refines an approximation, so that a run may go on across it."""
 
 
 CHANGES = (
-    Change(2, "asked and weighed closed questions in another way", lambda case: case.closed),
-    Change(
+    EditionChange(2, "asked and weighed closed questions in another way", lambda case: case.closed),
+    EditionChange(
         2,
         "may have shown DICOM, TIFF and 16-bit images with other pixels",
         lambda case: case.pixels > Pixels.EIGHT_BIT,
     ),
-    Change(
+    EditionChange(
         2,
         "renewed Med-VCD's sinks and selections at other steps, which can turn a near-tie",
         lambda case: case.method in ("medvcd", "medvcd-paper"),
         slight=True,
     ),
-    Change(
+    EditionChange(
         3,
         "may have shown TIFF, DICOM and NIfTI images in another orientation or window",
         lambda case: case.pixels > Pixels.EIGHT_BIT,
     ),
-    Change(
+    EditionChange(
         3,
         "read and withheld medvcd-grounded's claims by other rules",
         lambda case: case.method == "medvcd-grounded",
     ),
-    Change(3, "took a thinking model's thought for its reply", lambda case: case.thinks),
+    EditionChange(3, "took a thinking model's thought for its reply", lambda case: case.thinks),
 )
 
 
-def changes_between(cases: Iterable[Case]) -> list[Change]:
+def changes_between(cases: Iterable[AnswerTraits]) -> list[EditionChange]:
     """The changes that have some of these answers on each side."""
     cases = set(cases)
     return [

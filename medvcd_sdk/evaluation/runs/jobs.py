@@ -6,6 +6,8 @@ from itertools import product
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from medvcd_sdk.asking.answer import Question
+from medvcd_sdk.asking.batching import failing_alone
 from medvcd_sdk.errors import InputError, NumericalError, StorageError, is_out_of_memory
 from medvcd_sdk.evaluation.items import Item, Record, item_fields, seed_from
 from medvcd_sdk.evaluation.metrics.closed import mark
@@ -13,9 +15,8 @@ from medvcd_sdk.evaluation.retrieval.asking import with_reports
 from medvcd_sdk.evaluation.runs.adversarial import Attack, Images, Target
 from medvcd_sdk.evaluation.runs.answering import answered, question_for
 from medvcd_sdk.evaluation.runs.arms import Arm
-from medvcd_sdk.evaluation.runs.plan import Plan, Unit
+from medvcd_sdk.evaluation.runs.plan import RunPlan, Unit
 from medvcd_sdk.images import Shown
-from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.model import VLM
 
@@ -31,10 +32,10 @@ class _Asked(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class UnitJob:
     """Asks one model a unit's questions under every method, except those that are `done`."""
 
-    plan: Plan
+    plan: RunPlan
     model: str
     unit: Unit
     done: Container[Any]
@@ -75,8 +76,8 @@ class Job:
             if overhead is None:
                 overhead = self._encode_once(vlm, ready) if len(arms) > 1 else 0.0
             for arm in arms:
-                if self._lacking([each.item for each in ready], arm):
-                    yield self._new(self._ask(vlm, ready, arm, overhead))
+                if records := self._ask_or_fail(vlm, ready, arm, overhead):
+                    yield self._new(records)
 
     def _blank(self, item: Item, arm: Arm) -> Record:
         """The record of an answer that is still to come."""
@@ -141,33 +142,38 @@ class Job:
             return 0.0  # The real call reports it, for the item at fault.
         return (perf_counter() - start) / sharing
 
+    def _ask_or_fail(
+        self, vlm: VLM, batch: list[_Asked], arm: Arm, overhead: float
+    ) -> list[Record]:
+        records = failing_alone(
+            lambda part: self._ask(vlm, part, arm, overhead),
+            batch,
+            lambda asked, error: self._failed(asked.item, [arm], error),
+            retries=lambda error: isinstance(error, _FAULTS),
+        )
+        return list(records)
+
     def _ask(self, vlm: VLM, batch: Sequence[_Asked], arm: Arm, overhead: float) -> list[Record]:
+        if not self._lacking([each.item for each in batch], arm):
+            return []
         experiment, seed, first = self.plan.experiment, self.unit.seed, batch[0].item
         start = perf_counter()
-        try:
-            answers = vlm.ask_batch(
-                self._questions(batch, arm),
-                method=arm.seeded(seed),
-                check=arm.check,
-                constrain=experiment.constrain and bool(first.choices),
-                batch_size=len(batch),
-                on_error="raise",
-                max_new_tokens=experiment.max_new_tokens[first.kind],
-                seed=seed_from(seed, [each.item.id for each in batch]),
-                **arm.generate,
-            )
-        except _FAULTS as error:
-            if len(batch) == 1:
-                return self._failed(first, [arm], error)
-        else:
-            seconds = (perf_counter() - start) / len(batch) + overhead
-            return [
-                answered(self._blank(item, arm), item, arm, replace(answer, shown=slices), seconds)
-                for (item, _, slices, _), answer in zip(batch, answers, strict=True)
-            ]
-        # Outside the handler, whose traceback would hold on to the batch's memory.
-        lacking = [each for each in batch if self._lacking([each.item], arm)]
-        return [record for each in lacking for record in self._ask(vlm, [each], arm, overhead)]
+        answers = vlm.ask_batch(
+            self._questions(batch, arm),
+            method=arm.seeded(seed),
+            check=arm.check,
+            constrain=experiment.constrain and bool(first.choices),
+            batch_size=len(batch),
+            on_error="raise",
+            max_new_tokens=experiment.max_new_tokens[first.kind],
+            seed=seed_from(seed, [each.item.id for each in batch]),
+            **arm.generate,
+        )
+        seconds = (perf_counter() - start) / len(batch) + overhead
+        return [
+            answered(self._blank(item, arm), item, arm, replace(answer, shown=slices), seconds)
+            for (item, _, slices, _), answer in zip(batch, answers, strict=True)
+        ]
 
     def _questions(self, batch: Sequence[_Asked], arm: Arm) -> list[Question]:
         """As `arm` asks them: with any retrieved reports, found once for each image."""

@@ -12,13 +12,15 @@ from typing import Any, Self
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from medvcd_sdk.asking.messages import images_in, read_template
+from medvcd_sdk.asking.pictures import Pictures
 from medvcd_sdk.calibration import read_calibration
 from medvcd_sdk.errors import CheckpointError, InputError, OptionError
 from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.evaluation.runs.adversarial import Condition, make_conditions
 from medvcd_sdk.evaluation.runs.arms import Arm, make_arms
 from medvcd_sdk.evaluation.runs.config import Dataset, Experiment, Model
-from medvcd_sdk.evaluation.runs.defaults import Begun, defaults_of
+from medvcd_sdk.evaluation.runs.defaults import RecordedMethods, defaults_of
 from medvcd_sdk.evaluation.runs.folder import FORMAT
 from medvcd_sdk.evaluation.runs.retrieving import Retriever
 from medvcd_sdk.evaluation.runs.selection import Selection
@@ -26,8 +28,6 @@ from medvcd_sdk.evaluation.runs.weights import sampled_digest, whole_digest
 from medvcd_sdk.images import parse_window
 from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.prompts import TEMPLATES
-from medvcd_sdk.vlm.messages import images_in, read_template
-from medvcd_sdk.vlm.pictures import Pictures
 from medvcd_sdk.vlm.tuned import ShareThreshold
 
 _LIBRARIES = ("medvcd-sdk", "torch", "transformers", "pillow", "pydicom", "numpy")
@@ -47,7 +47,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """An experiment with its methods, conditions and items settled."""
 
     experiment: Experiment
@@ -60,7 +60,10 @@ class Plan:
 
     @classmethod
     def of(
-        cls, experiment: Experiment, selections: list[Selection], begun: Begun | None = None
+        cls,
+        experiment: Experiment,
+        selections: list[Selection],
+        begun: RecordedMethods | None = None,
     ) -> Self:
         """Checks all that can be checked without a model."""
         arms, conditions = make_arms(experiment, begun), make_conditions(experiment.conditions)

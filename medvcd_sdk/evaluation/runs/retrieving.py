@@ -13,7 +13,7 @@ from medvcd_sdk.evaluation.items import Item
 from medvcd_sdk.evaluation.patients import Ids, ids_in_row
 from medvcd_sdk.evaluation.retrieval.asking import PREAMBLE
 from medvcd_sdk.evaluation.retrieval.references import Neighbour, References
-from medvcd_sdk.evaluation.retrieval.table import Case, read_cases
+from medvcd_sdk.evaluation.retrieval.table import ReferenceCase, read_cases
 from medvcd_sdk.evaluation.runs.config import ReferenceTable
 from medvcd_sdk.evaluation.runs.selection import Selection
 from medvcd_sdk.vlm.encoders import load_encoder
@@ -95,7 +95,7 @@ class Retriever:
         return self._references.search(images, k, own)
 
 
-def _image_digests(case: Case) -> list[str]:
+def _image_digests(case: ReferenceCase) -> list[str]:
     try:
         files = (each if isinstance(each, bytes) else each.read_bytes() for each in case.sources)
         return [sha256(file).hexdigest() for file in files]

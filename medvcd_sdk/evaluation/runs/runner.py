@@ -9,18 +9,18 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from medvcd_sdk.asking.answer import Question
 from medvcd_sdk.errors import StorageError
 from medvcd_sdk.evaluation.datasets.reading import read_reports
 from medvcd_sdk.evaluation.retrieval.asking import check_reads_reports
 from medvcd_sdk.evaluation.runs.config import Model
 from medvcd_sdk.evaluation.runs.earlier import check_comparable
 from medvcd_sdk.evaluation.runs.folder import Run, UnfinishedError, read_manifest, read_run
-from medvcd_sdk.evaluation.runs.jobs import Job
-from medvcd_sdk.evaluation.runs.plan import Plan, model_settings
+from medvcd_sdk.evaluation.runs.jobs import UnitJob
+from medvcd_sdk.evaluation.runs.plan import RunPlan, model_settings
 from medvcd_sdk.evaluation.runs.writing import Worker, open_run
 from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.plugin.registry import find_loader
-from medvcd_sdk.vlm.answer import Question
 from medvcd_sdk.vlm.dual import DualVLM
 from medvcd_sdk.vlm.loading import load
 from medvcd_sdk.vlm.model import VLM
@@ -31,7 +31,7 @@ _ROWS_NAMED = 5
 
 
 def run_plan(
-    plan: Plan,
+    plan: RunPlan,
     folder: Path,
     on_progress: Progress | None = None,
     on_retrieval: Progress | None = None,
@@ -49,7 +49,7 @@ def run_plan(
         units = list(islice(plan.units(), worker.rank, None, worker.count))
         work, made, total = [], 0, 0
         for model in plan.experiment.models:
-            jobs = [Job(plan, model.name, unit, done) for unit in units]
+            jobs = [UnitJob(plan, model.name, unit, done) for unit in units]
             if remaining := sum(job.remaining() for job in jobs):
                 # A mistyped last model should not wait for the others to finish.
                 find_loader(Checkpoint(model.source, model.revision))
@@ -115,7 +115,7 @@ def _claim_gpu(worker: Worker) -> str | None:
     return f"cuda:{index}"
 
 
-def _load(model: Model, plan: Plan, device: str | None, dtype: str | None) -> VLM:
+def _load(model: Model, plan: RunPlan, device: str | None, dtype: str | None) -> VLM:
     settings = model.model_dump(exclude={"name", "draft_from"})
     settings |= {"device_map": model.device_map or device, "dtype": dtype}
     reports = read_reports(model.draft_from) if model.draft_from else None

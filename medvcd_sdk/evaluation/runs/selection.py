@@ -15,8 +15,8 @@ from medvcd_sdk.evaluation.runs.config import Dataset
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from medvcd_sdk.asking.studies import Fit
     from medvcd_sdk.images import Shown
-    from medvcd_sdk.vlm.studies import Fit
 
 
 class MissingImagesError(InputError):
@@ -42,9 +42,9 @@ class Selection:
 
     def read_images(self, item: Item, fit: "Fit") -> "tuple[list[Image], tuple[Shown, ...]]":
         """The item's images as the dataset's settings show them, and which slices those are."""
+        from medvcd_sdk.asking.pictures import named, slices_apart
+        from medvcd_sdk.asking.studies import Studies, slices_shown, unread
         from medvcd_sdk.images import check_images, is_blank, read_image
-        from medvcd_sdk.vlm.pictures import named, slices_apart
-        from medvcd_sdk.vlm.studies import Studies, slices_shown, unread
 
         dataset, studies = self.dataset, Studies(fit, self.dataset.slices)
         reading = dataset.model_dump(include={"frame", "overlays"})

@@ -12,7 +12,7 @@ from medvcd_sdk.evaluation.runs.writing import writing_to
 from medvcd_sdk.files import replace_file
 
 if TYPE_CHECKING:
-    from medvcd_sdk.evaluation.runs.plan import Plan
+    from medvcd_sdk.evaluation.runs.plan import RunPlan
 
 MISSING_IMAGES = "missing-images.txt"
 
@@ -41,7 +41,7 @@ def plan_run(
     experiment: Experiment,
     folder: Path,
     complete: Callable[[Experiment], Experiment] = lambda experiment: experiment,
-) -> "Plan":
+) -> "RunPlan":
     """Read the data and check the settings. A list of any missing images goes to `folder`.
 
     `complete` fills in methods, which takes torch, and so waits until the data has been read.
@@ -54,16 +54,16 @@ def plan_run(
             listing = "".join(f"{path}\n" for path in error.paths)
             replace_file(folder / MISSING_IMAGES, listing.encode(errors="replace"))
         raise InputError(f"{error} {folder / MISSING_IMAGES} lists the files.") from None
-    from medvcd_sdk.evaluation.runs.defaults import Begun
-    from medvcd_sdk.evaluation.runs.plan import Plan
+    from medvcd_sdk.evaluation.runs.defaults import RecordedMethods
+    from medvcd_sdk.evaluation.runs.plan import RunPlan
 
-    begun = Begun()
+    begun = RecordedMethods()
     if any(path.stat().st_size for path in folder.glob(ANSWERS)) and (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
         for selection in selections:
             check_same_part(selection, folder, manifest["settings"])
-        begun = Begun.of(manifest)
-    plan = Plan.of(complete(experiment), selections, begun)
+        begun = RecordedMethods.of(manifest)
+    plan = RunPlan.of(complete(experiment), selections, begun)
     with writing_to(folder):
         (folder / MISSING_IMAGES).unlink(missing_ok=True)
     return plan

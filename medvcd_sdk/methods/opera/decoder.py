@@ -10,7 +10,7 @@ from medvcd_sdk.ops.over_trust import strongest_head
 from medvcd_sdk.plugin.method import Engine
 
 
-class Reading(NamedTuple):
+class LastToken(NamedTuple):
     """What the model makes of each row's last token."""
 
     logits: Tensor
@@ -20,7 +20,7 @@ class Reading(NamedTuple):
     """And in all on the image: (rows,)."""
 
 
-class Decoder:
+class LookAhead:
     """Rows come grouped by prompt, the same number for each."""
 
     def __init__(
@@ -39,12 +39,12 @@ class Decoder:
         """The answer in each row of the cache."""
         self.reading = self._reading(self.prefill)
 
-    def read(self, sequences: Tensor) -> Reading:
+    def read(self, sequences: Tensor) -> LastToken:
         """Rows that the last pass read, such as candidates that became beams, cost no new pass."""
         length = sequences.shape[1] - self.start
         rows, shared = self._closest(sequences)
         if shared == length == self.held.shape[1]:
-            return Reading._make(part[rows] for part in self.reading)
+            return LastToken._make(part[rows] for part in self.reading)
         kept = min(shared, length - 1)
         self._hold(rows, kept)
         for count in range(kept + 1, length + 1):
@@ -88,9 +88,9 @@ class Decoder:
                 inputs[name] = value.repeat_interleave(copies, dim)
         return inputs | {"input_ids": sequences[:, -1:].to(inputs["input_ids"])}
 
-    def _reading(self, output: Any) -> Reading:
+    def _reading(self, output: Any) -> LastToken:
         last = self.engine.memories()[-1]
         row = strongest_head(last["weights"].flatten(1, 2))
         on_image = (row * last["visual"][:, 0]).sum(-1)
         parts = output.logits[:, -1], row[:, self.prompt_keys :], on_image
-        return Reading._make(part.to(self.held.device, torch.float32) for part in parts)
+        return LastToken._make(part.to(self.held.device, torch.float32) for part in parts)

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput
 
 from medvcd_sdk.hf.beams import Beams, BeamSearch
-from medvcd_sdk.methods.opera.decoder import Decoder
+from medvcd_sdk.methods.opera.decoder import LookAhead
 from medvcd_sdk.ops.over_trust import extend_columns, over_trust, penalise, renormalise
 from medvcd_sdk.plugin.method import Engine, Step
 
@@ -97,7 +97,7 @@ class Rollbacks:
 
 
 def _look_ahead(
-    settings: Settings, decoder: Decoder, sequences: Tensor, scores: Tensor, columns: Tensor
+    settings: Settings, decoder: LookAhead, sequences: Tensor, scores: Tensor, columns: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The penalised scores, and the anchor of most of each row's candidates."""
     best, candidates = scores.topk(min(settings.candidates, scores.shape[1]))
@@ -128,7 +128,7 @@ def search(
 ) -> Any:
     """OPERA's beam search, with the arguments and result of a `custom_generate` loop."""
     config = generation_config
-    decoder = Decoder(engine, model, input_ids, config, arguments)
+    decoder = LookAhead(engine, model, input_ids, config, arguments)
     beam_search = BeamSearch(model, config, stopping_criteria, input_ids)
     rollbacks = Rollbacks(settings, beam_search)
     shape = (decoder.prompts, config.num_beams)

@@ -15,9 +15,9 @@ from tqdm import tqdm
 from transformers import GenerationConfig
 
 from medvcd_sdk import Answer, Question, load
+from medvcd_sdk.asking.forcing import teacher_forcing
 from medvcd_sdk.errors import InputError, UnsupportedError
 from medvcd_sdk.plugin.method import Need
-from medvcd_sdk.vlm.generating import forced
 
 # lmms-eval gives this stop to every task that names none, and it would cut a report short.
 _FEWSHOT_DELIMITER = "\n\n"
@@ -145,9 +145,8 @@ class Simple(Chat):
     def _loss(self, request: Instance) -> tuple[float, bool]:
         reply = request.args[1]
         ids = self.vlm.text.ids(str(reply(self._document(request)) if callable(reply) else reply))
-        chat, ahead = self._round(request), iter(ids)
+        chat, lead = self._round(request), teacher_forcing(lambda step: [ids[step]], len(ids))
         search = {"max_new_tokens": len(ids), "num_beams": 1, "stop_strings": None, "threshold": 0}
-        lead = {"logits_processor": [lambda _, scores: forced(scores, [next(ahead)])]}
         led, free = (self._ask([chat], search | more, "raise")[0] for more in (lead, {}))
         loss = -math.log(led.confidence) if led.confidence else math.inf
         return loss, tuple(free.token_ids) == ids

@@ -1,4 +1,4 @@
-"""What a reply says: yes, no, or which options. docs/replies.md gives the rules, in order."""
+"""What a reply says: yes, no, or which options. docs/metrics.md gives the rules, in order."""
 
 from medvcd_sdk.evaluation.metrics.replies.options import parse_options
 from medvcd_sdk.evaluation.metrics.replies.prose import is_hedged

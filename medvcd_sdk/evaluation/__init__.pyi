@@ -1,0 +1,13 @@
+from .datasets.format import DatasetFormat as DatasetFormat
+from .datasets.format import Entry as Entry
+from .datasets.reading import read_items as read_items
+from .datasets.reading import read_reports as read_reports
+from .metrics.metric import ClosedMetric as ClosedMetric
+from .metrics.metric import Figure as Figure
+from .metrics.metric import OpenMetric as OpenMetric
+from .metrics.selection import Metrics as Metrics
+from .runs.config import Experiment as Experiment
+from .runs.folder import read_run as read_run
+from .runs.starting import run_experiment as run_experiment
+from .scoring import score as score
+from .tuning import tune as tune
