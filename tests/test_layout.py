@@ -93,7 +93,8 @@ def test_no_private_name_of_torch_is_needed_at_import():
 
 
 def test_each_private_name_is_still_there():
-    importlib.import_module("torch._inductor")
+    for module in ("lowering", "mkldnn_ir"):
+        importlib.import_module(f"torch._inductor.{module}")
     model = tiny.llava(num_hidden_layers=1)
     for owner, names in ((model, ON_A_MODEL), (torch, IN_TORCH)):
         for name in names:
@@ -150,13 +151,17 @@ import sys, warnings
 sys.modules.update(dict.fromkeys({absent}))
 import medvcd_sdk
 warnings.simplefilter("error", medvcd_sdk.errors.PluginWarning)
-from medvcd_sdk.testing.methods import _tiny_llava
-model, inputs = _tiny_llava()
+import torch, transformers
+shape = dict(hidden_size=32, intermediate_size=32, num_attention_heads=4, num_hidden_layers=2)
+tower = dict(shape, image_size=32, patch_size=8)
+config = transformers.LlavaConfig(text_config=shape, vision_config=tower, image_token_index=3)
+model = transformers.LlavaForConditionalGeneration(config).eval()
+inputs = dict(input_ids=torch.tensor([[1, *[3] * 16, 9]]), pixel_values=torch.ones(1, 3, 32, 32))
 wrapped = medvcd_sdk.wrap(model)
-print(wrapped.adapter.name, wrapped.generate(**inputs, max_new_tokens=3).shape[1])
+print(wrapped.adapter.name, wrapped.generate(**inputs, max_new_tokens=3, eos_token_id=None).shape[1])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.split() == ["token-id", "28"], done.stderr
+    assert done.stdout.split() == ["token-id", "21"], done.stderr
 
 
 @pytest.mark.parametrize("folder", [PACKAGE, ROOT / "adapters"], ids=lambda folder: folder.name)

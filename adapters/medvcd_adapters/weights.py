@@ -25,6 +25,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from medvcd_sdk.errors import CheckpointError
+from medvcd_sdk.hf.hub import WITHOUT_HUB_KERNELS
 from medvcd_sdk.plugin.loader import Checkpoint
 
 
@@ -195,6 +196,7 @@ def load_converted(model_class: Any, config: Any, weights: Weights, **kwargs: An
 
 def load_strictly(model_class: Any, source: str | Path | None, **kwargs: Any) -> Any:
     """`from_pretrained`, with a missing, unexpected or misshapen weight as an error."""
+    kwargs |= WITHOUT_HUB_KERNELS
     model, report = model_class.from_pretrained(
         source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
     )

@@ -2,6 +2,9 @@
 
 from transformers.utils import cached_file
 
+WITHOUT_HUB_KERNELS = {"use_kernels": False}
+"""For every model's `from_pretrained`, which on a GPU would download kernels and run them."""
+
 
 def optional_file(place: str, name: str, revision: str | None) -> str | None:
     """The path of a file of a folder or a Hub repository, or None if it has none of that name."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, AutoModel
 
 from medvcd_sdk.errors import CheckpointError, UnsupportedError
+from medvcd_sdk.hf.hub import WITHOUT_HUB_KERNELS
 from medvcd_sdk.plugin.loader import Checkpoint
 from medvcd_sdk.plugin.registry import registry
 from medvcd_sdk.vlm.dual import DualVLM
@@ -119,7 +120,11 @@ def _transformers(checkpoint: Checkpoint, device: str) -> ImageEncoder:
     source = checkpoint.place
     processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     model, report = AutoModel.from_pretrained(
-        source, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        source,
+        trust_remote_code=False,
+        dtype=torch.float32,
+        output_loading_info=True,
+        **WITHOUT_HUB_KERNELS,
     )
     # A ViT that was trained to classify has no pooler, and transformers makes a random one up.
     pooled = not report["missing_keys"]

@@ -149,7 +149,7 @@ def test_nothing_is_left_after_an_exception(model, error):
         raise error
 
     inputs = tiny.prompt()
-    before, wrapped = run(model, inputs), wrap(model)
+    before, wrapped = run(model, inputs), wrap(model, draft=False)
     answer = run(wrapped, inputs)
     with leaving_no_trace(model), pytest.raises(error):
         run(wrapped, inputs, logits_processor=[fail])

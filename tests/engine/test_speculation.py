@@ -241,6 +241,6 @@ def test_reports_are_supplied_from_a_table(smolvlm_folder, tmp_path):
         vlm.draft_from(str(table))
     with pytest.raises(OptionError, match="drafting on"):
         load_model({"model": str(smolvlm_folder), "draft_from": table, "draft": False}, "medvcd")
-    table.write_text("image,words\na.png,No effusion.\n")
+    table.write_text("image,report\na.png,\n")
     with pytest.raises(InputError, match="column named report"):
         read_reports(table)

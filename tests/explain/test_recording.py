@@ -40,7 +40,7 @@ def with_one_prompt(model):
     ],
 )
 def test_the_answers_are_those_of_ask(vlm, method, search):
-    asked = tiny.picture(), "Why?"
+    asked, search = (tiny.picture(), "Why?"), {"seed": 0, **search}
     found = explain(vlm, *asked, method=method, max_new_tokens=6, **search)
     for evidence, name in ((found.plain, "plain"), (found.steered, method)):
         expected = vlm.ask(*asked, method=name, max_new_tokens=6, **search)

@@ -146,7 +146,7 @@ def test_bad_settings_are_refused(tmp_path):
 @pytest.mark.parametrize("method", ["plain", "medvcd", "vcd"])
 def test_the_reports_join_the_prompt_under_any_method(tmp_path, smolvlm_folder, method):
     vlm, image = load(smolvlm_folder), scan(100, 9)
-    settings = {"method": method, "max_new_tokens": 3}
+    settings = {"method": method, "max_new_tokens": 3, "seed": 0}
     answer = Retrieval(vlm, references(tmp_path), k=2).ask(image, "What?", **settings)
     prompt = f"{PREAMBLE}\nReport 1: report 3\nReport 2: report 4\n\nWhat?"
     assert answer.method == f"{method}+retrieval"

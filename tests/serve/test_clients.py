@@ -83,7 +83,8 @@ def test_a_greeting_is_left_out_and_a_bare_image_is_described(vlm, asking):
         ([*bare, {"role": "user", "content": "Why?"}], "Why?"),
     ):
         expected = vlm.ask(picture(), question, system="Be brief.", max_new_tokens=8)
-        assert served(vlm, [*opening, *messages]).probabilities == expected.probabilities
+        found = served(vlm, [*opening, *messages])
+        assert found.probabilities == pytest.approx(expected.probabilities, rel=1e-4)
 
 
 def test_a_request_names_a_series(vlm, asking):

@@ -91,6 +91,7 @@ def test_a_reply_is_asks_with_usage_and_logprobs(chat, asking, vlm):
 
 def test_a_stream_holds_all_that_a_whole_reply_does(chat, asking):
     settings = {"messages": asking("Why?", picture()), "logprobs": True, "max_tokens": 30}
+    settings["seed"] = 0  # Or the first reply would be drafted into the second, and round it.
     whole = chat(**settings)
     first, *pieces, last, counted = chat(
         stream=True, stream_options={"include_usage": True}, **settings

@@ -321,7 +321,7 @@ def test_a_turns_end_stops_the_reply_though_the_config_lacks_it(
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda vlm: pickle.loads(pickle.dumps(vlm))])
 def test_a_copy_answers_alike(vlm, duplicate):
-    expected = vlm.ask(tiny.picture(), "Why?", **SHORT)
+    expected = vlm.ask(tiny.picture(), "Why?", seed=0, **SHORT)
     other = duplicate(vlm)
     assert other.model is not vlm.model is not other.wrapped.adapter.model
-    assert other.ask(tiny.picture(), "Why?", **SHORT) == expected
+    assert other.ask(tiny.picture(), "Why?", seed=0, **SHORT) == expected

@@ -67,3 +67,10 @@ def test_a_model_to_compile_goes_on_one_gpu(monkeypatch):
     monkeypatch.setattr(placement, "_check_device", lambda place: None)
     assert placement.placement(None, None, compile=True)["device_map"] == "cuda:1"
     assert placement.placement(None, None, compile=False)["device_map"] == "auto"
+
+
+def test_no_kernel_is_fetched_from_the_hub(smolvlm_folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, use, *rest: asked.append(use))
+    load(smolvlm_folder, model_kwargs={"use_kernels": None})
+    assert asked == [False]

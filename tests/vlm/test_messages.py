@@ -158,9 +158,9 @@ def test_a_template_may_be_a_conversation(vlm):
     template = [says("system", "Be brief."), says("user", other, "What?"), says("assistant", "CT")]
     template.append({"role": "user", "content": "{question} Say."})
     expected = vlm.ask(
-        SCAN, "Why? Say.", system="Be brief.", examples=[(other, "What?", "CT")], **SHORT
+        SCAN, "Why? Say.", system="Be brief.", examples=[(other, "What?", "CT")], seed=0, **SHORT
     )
-    assert vlm.ask(SCAN, "Why?", template=template, **SHORT) == expected
+    assert vlm.ask(SCAN, "Why?", template=template, seed=0, **SHORT) == expected
 
 
 def test_each_row_of_a_batch_is_followed_and_stopped_alone(vlm):

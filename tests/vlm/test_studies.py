@@ -41,14 +41,14 @@ def study(tmp_path):
 
 
 def test_a_study_is_its_slices_and_the_answer_names_them(vlm, study):
-    answer = vlm.ask(study, "Why?", **SHORT)
+    answer = vlm.ask(study, "Why?", seed=0, **SHORT)
     assert [each.indices for each in answer.shown] == [(1, 3, 5, 7, 9, 11, 13, 15)]
-    apart = vlm.ask(list(read_study(study)), "Why?", allow_blank=True, **SHORT)
+    apart = vlm.ask(list(read_study(study)), "Why?", allow_blank=True, seed=0, **SHORT)
     assert (answer.probabilities, apart.shown) == (apart.probabilities, ())
     content = [{"type": "image", "path": study}, {"type": "text", "text": "Why?"}]
-    stream = vlm.stream(messages=[{"role": "user", "content": content}], slices=2, **SHORT)
+    stream = vlm.stream(messages=[{"role": "user", "content": content}], slices=2, seed=0, **SHORT)
     assert "".join(stream) == stream.answer.text
-    assert stream.answer == vlm.ask(read_study(study, slices=2), "Why?", **SHORT)
+    assert stream.answer == vlm.ask(read_study(study, slices=2), "Why?", seed=0, **SHORT)
 
 
 def test_a_study_of_blank_slices_is_refused(vlm, tmp_path):

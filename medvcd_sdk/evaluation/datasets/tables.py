@@ -14,9 +14,7 @@ from unicodedata import normalize
 from warnings import catch_warnings
 from zipfile import ZipFile
 
-from chardet import detect_all
 from ftfy import guess_bytes
-from ftfy.badness import is_bad
 
 from medvcd_sdk.errors import InputError
 from medvcd_sdk.evaluation.datasets import hub
@@ -37,8 +35,6 @@ _UNREAD = {
     for suffix in suffixes.split()
 }
 _CODE_FENCE = ["```"]  # Ends a table that was copied from a chat or a README.
-_CODE_PAGES = (*(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))), "big5", "gb18030")
-_CELL = re.compile(rb"[^,;\t\r\n]+")
 _GAP = re.compile(r"\s*")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 _PRINTED_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED.pattern}),?)+\s*\]")
@@ -129,34 +125,14 @@ def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path.name} is over 1 GiB. Split it into several files.")
-        text, encoding = guess_bytes(data := path.read_bytes())
+        text, _ = guess_bytes(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path.name} is cut short or damaged. Save it again as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path.name} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    if not encoding.startswith("utf") and (is_bad(text) or not _is_western(data, encoding)):
-        raise InputError(
-            f"{path.name} has mixed encodings, or seems to be in one such as GBK or Windows-1251, "
-            "which would come out garbled. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-        )
     return text.removeprefix("\ufeff")
-
-
-def _is_western(data: bytes, encoding: str) -> bool:
-    """Whether chardet finds it at least half as likely as any code page that Excel saves."""
-    own = "mac-roman" if encoding == "macroman" else "cp1252"
-    # A table's names and English would drown out its few telling cells.
-    cells = dict.fromkeys(cell[0] for cell in _CELL.finditer(data) if not cell[0].isascii())
-    found = detect_all(
-        b" ".join(cells),
-        ignore_threshold=True,
-        compat_names=False,
-        include_encodings=[own, *_CODE_PAGES],
-    )
-    likely = (each for each in found if each["confidence"] >= found[0]["confidence"] / 2)
-    return any(each["encoding"] == own for each in likely)
 
 
 def cell_text(cell: Any) -> str:

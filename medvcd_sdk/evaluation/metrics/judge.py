@@ -160,11 +160,13 @@ def _local_model(name: str) -> Callable[[str], str]:
     with loading(f"the judge {name}"):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from medvcd_sdk.hf.hub import WITHOUT_HUB_KERNELS
+
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not tokenizer.chat_template:
             raise OptionError(f"The judge {name} has no chat template. Name a chat model.")
         model = AutoModelForCausalLM.from_pretrained(
-            name, device_map="auto", trust_remote_code=False
+            name, device_map="auto", trust_remote_code=False, **WITHOUT_HUB_KERNELS
         )
     frame = tokenizer.apply_chat_template(
         [{"role": "user", "content": "\0"}],

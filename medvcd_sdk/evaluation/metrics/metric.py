@@ -3,15 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from medvcd_sdk.evaluation.items import Record
 from medvcd_sdk.evaluation.metrics.closed import Mark
 from medvcd_sdk.evaluation.metrics.pairs import Part, Track
 from medvcd_sdk.evaluation.metrics.statistics import Statistic
-
-if TYPE_CHECKING:
-    from medvcd_sdk.evaluation.metrics.selection import Metrics
 
 Section = Literal["closed", "open"]
 
@@ -47,7 +44,8 @@ class Metric(ABC):
     headline: ClassVar[str | None] = None
     """The figure that its benchmark is judged by."""
 
-    def __init__(self, settings: "Metrics", track: Track) -> None:
+    def __init__(self, settings: Any, track: Track) -> None:
+        """`settings` is the caller's `Metrics`."""
         self.settings = settings
         self.track = track
         self.notes: list[str] = []  # Whatever a reader of its figures must know.
