@@ -147,10 +147,9 @@ def test_wrap_works_without_the_packages_that_only_other_features_need():
     absent = sorted(modules_of(declared() - core - helpers - of_transformers - of_those))
     assert {"torchvision", "sentencepiece", "pydicom", "markdown_it"} <= set(absent)
     script = f"""
-import sys, warnings
+import sys
 sys.modules.update(dict.fromkeys({absent}))
 import medvcd_sdk
-warnings.simplefilter("error", medvcd_sdk.errors.PluginWarning)
 import torch, transformers
 shape = dict(hidden_size=32, intermediate_size=32, num_attention_heads=4, num_hidden_layers=2)
 tower = dict(shape, image_size=32, patch_size=8)
@@ -158,10 +157,12 @@ config = transformers.LlavaConfig(text_config=shape, vision_config=tower, image_
 model = transformers.LlavaForConditionalGeneration(config).eval()
 inputs = dict(input_ids=torch.tensor([[1, *[3] * 16, 9]]), pixel_values=torch.ones(1, 3, 32, 32))
 wrapped = medvcd_sdk.wrap(model)
-print(wrapped.adapter.name, wrapped.generate(**inputs, max_new_tokens=3, eos_token_id=None).shape[1])
+tokens = wrapped.generate(**inputs, max_new_tokens=3, eos_token_id=None)
+print(wrapped.adapter.name, tokens.shape[1])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["token-id", "21"], done.stderr
+    assert "'medvcd-sdk' is broken" not in done.stderr
 
 
 @pytest.mark.parametrize("folder", [PACKAGE, ROOT / "adapters"], ids=lambda folder: folder.name)

@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from transformers import PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from medvcd_adapters.native_checkpoints import NativeLoader

@@ -160,7 +160,7 @@ def _local_model(name: str) -> Callable[[str], str]:
     with loading(f"the judge {name}"):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from medvcd_sdk.hf.hub import WITHOUT_HUB_KERNELS
+        from medvcd_sdk.hf.hub import WITHOUT_HUB_KERNELS
 
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not tokenizer.chat_template:
