@@ -1,7 +1,11 @@
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from packaging.version import Version
+
+from medvcd_sdk.errors import UnsupportedError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -40,3 +44,14 @@ def real_smolvlm():
         if not isinstance(error.__cause__, OSError):
             raise
         pytest.skip(f"{DEMO_MODEL} could not be downloaded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The oldest torch that we allow refuses to compile for a CPU."""
+    try:
+        return (yield)
+    except (UnsupportedError, AssertionError) as error:
+        if Version(version("torch")) < Version("2.14") and "needs torch 2.14" in str(error):
+            pytest.skip("compiling for a CPU needs torch 2.14")
+        raise

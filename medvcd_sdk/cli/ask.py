@@ -1,7 +1,7 @@
 """`medvcd ask`, `medvcd demo` and `medvcd list`."""
 
 import json
-from dataclasses import MISSING, asdict, fields, replace
+from dataclasses import MISSING, asdict, fields
 from typing import Annotated, Any
 
 import typer
@@ -10,8 +10,8 @@ from medvcd_sdk.cli import options
 from medvcd_sdk.cli.asked import print_claims, read_asked, say_if_cut
 from medvcd_sdk.samples import DEMO_MODEL, demo_image
 
-_DEMO_QUESTION = "What kind of medical scan is this, and what part of the body does it show?"
-_DEMO_METHODS = {"Grounded": "medvcd-grounded", "Plain": "plain", "Med-VCD": "medvcd"}
+_DEMO_QUESTION = "Which organs does this scan show?"
+_DEMO_REPORT = "The liver and the kidneys are visible. There is a skull fracture and a pacemaker."
 _WORTH_SHOWING = 0.99
 
 
@@ -77,26 +77,28 @@ def ask(
 
 
 def demo() -> None:
-    """See a small model answer about a real scan: checked, plainly, and with Med-VCD."""
+    """See a small model answer about a real scan, and check a report against it."""
     print(f"Model: {DEMO_MODEL} (0.5 GB, downloaded once)")
-    print("It is not a medical model, and its answers are often wrong. This shows the mechanics.")
-    print("Image: an abdominal MR slice, from a DICOM file that pydicom ships")
-    print(f"Question: {_DEMO_QUESTION}", flush=True)
+    print("It is not a medical model, and is often wrong.")
+    print("Image: an abdominal MR slice, from a DICOM file that pydicom ships", flush=True)
     given: dict[str, Any] = {"model": DEMO_MODEL, "processor": ["do_image_splitting=False"]}
     with options.status("Loading the model") as stage:
         vlm = options.load_model(given, "medvcd")
-        answers = {}
-        for title, method in _DEMO_METHODS.items():
-            stage(f"Answering: {title}")
-            answers[title] = vlm.ask(demo_image(), _DEMO_QUESTION, method=method, max_new_tokens=96)
-        stage("Checking the plain answer")
-        plain = answers["Plain"]
-        answers["Plain"] = replace(plain, claims=vlm.verify(demo_image(), plain.text))
-    for title, answer in answers.items():
-        print(f"\n{title}: {answer.text}{' [cut short]' * (answer.stop_reason == 'length')}")
-        print_claims(answer.claim_lists())
-    if note := answers["Grounded"].note or answers["Plain"].note:
-        print(f"\n{note}")
+        stage("Answering")
+        plain, steered = (
+            vlm.ask(demo_image(), _DEMO_QUESTION, method=method, max_new_tokens=96, seed=0)
+            for method in ("plain", "medvcd")
+        )
+        claims = vlm.verify(demo_image(), _DEMO_REPORT)
+    print(f"\nQuestion: {_DEMO_QUESTION}\n  Plain: {plain}\n  Med-VCD: {steered}")
+    print(f"\nA report whose second sentence is false: {_DEMO_REPORT}")
+    print("Its claims, with the least supported first:")
+    for claim in sorted(claims, key=lambda claim: claim.support):
+        print(f"  {claim.support:.2f}  {claim.thing}")
+    print(
+        "\nThese figures only rank the claims. `medvcd calibrate` learns probabilities from your "
+        "past reports,\nand `medvcd verify --data` then makes a worklist of a day's reports."
+    )
 
 
 def _about(cls: type) -> str:

@@ -124,4 +124,6 @@ def test_the_demo_answers_about_the_scan(medvcd, real_smolvlm):
     code, out, _ = medvcd("demo")
     assert (code, "not a medical model" in out) == (0, True)
     for title in ("Plain: ", "Med-VCD: "):
-        assert any(word in out.split(title)[1].split("\n")[0] for word in ("MRI", "CT", "scan"))
+        assert any(word in out.split(title)[1].split("\n")[0] for word in ("liver", "kidney"))
+    ranked = [line.split(maxsplit=1)[1] for line in out.splitlines() if line.startswith("  0.")]
+    assert set(ranked[:2]) == {"skull fracture", "pacemaker"} and len(ranked) == 4

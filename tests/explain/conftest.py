@@ -7,7 +7,7 @@ from medvcd_sdk.explain import explain
 
 @pytest.fixture(scope="session")
 def vlm(smolvlm_folder):
-    return load(smolvlm_folder, refresh_every=3)
+    return load(smolvlm_folder, refresh_every=3, device_map="cpu")
 
 
 @pytest.fixture(scope="session")

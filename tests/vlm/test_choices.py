@@ -24,7 +24,7 @@ LETTERED = "Which?\nA. CT\nB. MRI\nC. X-ray\nAnswer with the letter of one optio
 
 @pytest.fixture(scope="module")
 def vlm(smolvlm_folder):
-    return load(smolvlm_folder)
+    return load(smolvlm_folder, device_map="cpu")
 
 
 def test_the_choices_reach_the_prompt_once():
