@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from medvcd_sdk.errors import MedVCDError
+from medvcd_sdk.speed import on_a_roomy_stack
 
 COMPILED = ", compiled"
 """Follows a method's name in the name of its compiled arm."""
@@ -135,7 +136,7 @@ def compare(
         for arm in contenders if repeat % 2 == 0 else reversed(contenders):
             on_run(f"{work}: {arm.name}, run {repeat + 1} of {repeats}")
             start = now()
-            outcome = arm.run()
+            outcome = on_a_roomy_stack(arm.run)  # Or stock `generate` could be slow by chance.
             arm.times.append((now() - start, outcome))
     peaks = {}
     for arm in (each for each in running if memory and each.is_in_process):

@@ -128,7 +128,7 @@ def make_plan(
         active, rows = has_image, (~has_image).nonzero().flatten().tolist()
         if not prompt_only:
             message = f"Rows {rows} hold no image, so they are decoded without {method.name}."
-            warnings.warn(message, NoImageWarning, stacklevel=4)
+            warnings.warn(message, NoImageWarning, stacklevel=5)
     steers = compiled or bool(method.needs & (ATTENTION_NEEDS | {Need.HIDDEN_STATES}))
     exact, speed = speed is None and not resumed, speed or Runtime()
     drafts = not prompt_only and speed.drafts(adapter, method, config)

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from medvcd_sdk.plugin.dual import NO_DECODER, NO_TEXT, DualAdapter, Pixels
 from medvcd_sdk.plugin.method import Method, Need, Step
 from medvcd_sdk.plugin.registry import MethodSpec, find_adapter, make_method
 from medvcd_sdk.plugin.review import Reviewer
-from medvcd_sdk.speed import Compiler, DraftSources, FastRuntime, PackedWeights
+from medvcd_sdk.speed import Compiler, DraftSources, FastRuntime, PackedWeights, on_a_roomy_stack
 
 AdapterSpec = str | type[Adapter] | Adapter | None
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
@@ -127,7 +128,8 @@ class Wrapped(nn.Module):
                 kwargs.setdefault(name, value)
         alone = _CUDA_GRAPHS if self.compiler and self.device.type == "cuda" else nullcontext()
         with alone:
-            return generate(self._setup(), self.method, kwargs, on_step, on_review)
+            call = partial(generate, self._setup(), self.method, kwargs, on_step, on_review)
+            return on_a_roomy_stack(call)
 
     def prefill(self, **inputs: Any) -> Any:
         """Read one prompt, given as `generate`'s arguments, and return a `cache` for prompts that

@@ -20,11 +20,12 @@ from medvcd_sdk.speed.layers import quicken_layers, without_cudnn_attention
 from medvcd_sdk.speed.ngrams import DraftSources
 from medvcd_sdk.speed.replaying import ReplayedAttention
 from medvcd_sdk.speed.speculation import SpeculativeSteps
+from medvcd_sdk.speed.stack import on_a_roomy_stack
 from medvcd_sdk.speed.static import StaticSteps
 from medvcd_sdk.speed.tower import quicken_tower
 from medvcd_sdk.speed.weights import PackedWeights
 
-__all__ = ["Compiler", "DraftSources", "FastRuntime", "PackedWeights"]
+__all__ = ["Compiler", "DraftSources", "FastRuntime", "PackedWeights", "on_a_roomy_stack"]
 
 
 class FastRuntime(Runtime):

@@ -36,7 +36,9 @@ def test_every_page_opens_without_a_network(site, open_page):
 def test_the_reference_has_every_public_name(site):
     page = (site / "reference.html").read_text("utf-8")
     described = set(re.findall(r'<h\d id="medvcd_sdk[\w.]*\.(\w+)"', page))
-    assert {*medvcd_sdk.__all__, *evaluation.__all__, "StorageError", "VISTA"} <= described | {"errors"}
+    assert {*medvcd_sdk.__all__, *evaluation.__all__, "StorageError", "VISTA"} <= described | {
+        "errors"
+    }
 
 
 def test_the_reference_has_every_command_and_option(site):

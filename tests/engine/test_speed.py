@@ -1,11 +1,13 @@
 """`speed` changes nothing but rounding, and hands out ordinary tensors."""
 
+import sys
+
 import pytest
 import tiny
 import torch
 
 from medvcd_sdk import load, wrap
-from medvcd_sdk.speed import layers, tower, weights
+from medvcd_sdk.speed import layers, on_a_roomy_stack, tower, weights
 from medvcd_sdk.testing.catalogue import tiny_model
 from medvcd_sdk.testing.probes import run
 
@@ -63,3 +65,20 @@ def test_only_a_norm_that_is_llamas_is_fused(family):
     model = tiny_model(family)[0]
     layers.quicken_layers(model)
     assert ("forward" in vars(model.get_decoder().norm)) == (family != "gemma3")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's page faults")
+def test_calls_on_a_roomy_stack_map_no_new_memory():
+    import resource
+
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    def faults():
+        descend(400)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(200):
+            descend(400)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert on_a_roomy_stack(faults) < 20
