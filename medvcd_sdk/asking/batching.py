@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from medvcd_sdk.asking.answer import Answer, Question
 from medvcd_sdk.asking.messages import images_in
-from medvcd_sdk.errors import InputError, NumericalError, is_out_of_memory
+from medvcd_sdk.errors import InputError, NumericalError, OptionError, is_out_of_memory
 from medvcd_sdk.store import content_key
 
 FAILURE = "This question could not be answered."
@@ -48,6 +48,12 @@ def grouped_batches(
         group.sort(key=lengths.__getitem__)
         for start in range(0, len(group), size):
             yield group[start : start + size]
+
+
+def check_on_error(on_error: object) -> None:
+    """Refuse a value that a batch's `on_error` does not take."""
+    if on_error not in ("record", "raise"):
+        raise OptionError(f"on_error={on_error!r} is neither 'record' nor 'raise'.")
 
 
 def is_one_items_fault(error: Exception) -> bool:

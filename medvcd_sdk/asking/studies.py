@@ -43,7 +43,7 @@ def unread(
 def read_but_studies(
     sources: Sequence[Any], series: int | str | None, allow_blank: bool, **reading: Any
 ) -> list[Any]:
-    """Each image as `read_image` gives it under `reading`, and an `PendingStudy` for each study."""
+    """Each image as `read_image` gives it under `reading`, and a PendingStudy for each study."""
     sources = [unread(each, series, **reading) for each in sources]
     plain = [each for each in sources if not isinstance(each, PendingStudy)]
     images = iter(Pictures(**reading).of([plain or None], allow_blank)[0])

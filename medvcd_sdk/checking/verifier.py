@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from PIL.Image import Image
 
 from medvcd_sdk.asking.answer import Question
-from medvcd_sdk.asking.batching import failing_alone
+from medvcd_sdk.asking.batching import check_on_error, failing_alone
 from medvcd_sdk.asking.pictures import Pictures
 from medvcd_sdk.asking.studies import Studies
 from medvcd_sdk.calibration import Calibration, read_calibration
@@ -74,8 +74,7 @@ class Verifier:
         check_count("batch_size", batch_size)
         if calibrated_for != "auto" and not self.vlm:
             raise OptionError("`calibrated_for` is for a model's own answers. Leave it out.")
-        if on_error not in ("record", "raise"):
-            raise OptionError(f"on_error={on_error!r} is neither 'record' nor 'raise'.")
+        check_on_error(on_error)
         pairs = list(pairs)
         if not all(isinstance(each, list | tuple) and len(each) == 2 for each in pairs):
             raise InputError("Each pair of a batch is an (image, text) tuple.")

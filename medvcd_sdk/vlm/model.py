@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from PIL.Image import Image
 
 from medvcd_sdk.asking.answer import Answer, Question, as_question, check_choices
-from medvcd_sdk.asking.batching import batches, failed_answer, failing_alone
+from medvcd_sdk.asking.batching import batches, check_on_error, failed_answer, failing_alone
 from medvcd_sdk.asking.generating import check_settings
 from medvcd_sdk.asking.messages import Exchange, read_template
 from medvcd_sdk.asking.prefixes import Prefixes
@@ -244,8 +244,7 @@ class VLM:
         check_count("batch_size", batch_size)
         if not isinstance(check, bool | None):
             raise OptionError(f"check={check!r} is neither True nor False.")
-        if on_error not in ("record", "raise"):
-            raise OptionError(f"on_error={on_error!r} is neither 'record' nor 'raise'.")
+        check_on_error(on_error)
         if template is not None and "{question}" not in read_template(template).text:
             raise OptionError("`template` must hold {question}, and may hold {options}.")
         asked = list(map(as_question, questions))

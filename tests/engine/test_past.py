@@ -10,6 +10,7 @@ from engine.test_compiled import Interpreter
 from medvcd_sdk import MedVCD, Method, wrap
 from medvcd_sdk.errors import PluginError
 from medvcd_sdk.methods import OPERA, VCD
+from medvcd_sdk.plugin.method import Need
 from medvcd_sdk.testing.catalogue import tiny_model
 from medvcd_sdk.testing.probes import run
 
@@ -20,6 +21,10 @@ def fingerprint(tokens):
 
 class Remembers:
     """Rebuilds the fingerprint of its tokens in memory, one step at a time, and scores by it."""
+
+    @property
+    def needs(self):
+        return super().needs | {Need.PAST}
 
     def score_with_past(self, step, past):
         assert past.tokens.shape == (len(step.logits), int(step.index))
@@ -35,24 +40,17 @@ def tilt(sums, logits):
 @dataclass(frozen=True, kw_only=True)
 class Alone(Remembers, Method):
     name = "alone"
+    needs = Method.needs  # Which follows from the hook.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Branched(Remembers, VCD):
     name = "branched"
 
-    @property
-    def needs(self):
-        return super().needs | Alone().needs
-
 
 @dataclass(frozen=True, kw_only=True)
 class Steered(Remembers, MedVCD):
     name = "steered"
-
-    @property
-    def needs(self):
-        return super().needs | Alone().needs
 
 
 def ragged():
@@ -108,7 +106,6 @@ def test_a_search_that_goes_back_is_refused():
     @dataclass(frozen=True, kw_only=True)
     class Rewinds(Remembers, OPERA):
         name = "rewinds"
-        needs = OPERA().needs | Alone().needs
 
     with pytest.raises(PluginError, match="takes tokens back"):
         wrap(tiny.llava(), Rewinds)
